@@ -55,12 +55,12 @@ class Checkpoint:
                 f"checkpoint {self.path} is a saved model, not a run: choose another path"
             )
         progress = Progress(**description["progress"])
-        saved = {**description["settings"], "seed": progress.seed}
+        saved = {**description["settings"], **description, "seed": progress.seed}
         for name, value in {
             **self.settings,
             "seed": progress.seed if seed is None else seed,
         }.items():
-            if saved.get(name) != value:
+            if saved.get(name, value) != value:  # an older format lacks some
                 raise ValueError(
                     f"checkpoint {self.path} is of another run, whose {name} was {saved.get(name)} "
                     f"and not {value}: choose another path, or delete it to start again"

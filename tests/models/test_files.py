@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,13 @@ import torch
 from zoo import ZOO, assert_same_weights, conv_networks, make
 
 import lvae_fast as lv
-from lvae_fast.models import files
+from lvae_fast.models import files, migrations
 
 SAVED = Path(__file__).parent / "format_1"
+RUNS = {
+    "table": lambda: lv.GuidedVAE(5, 4, [2, 3], 6, adversary=4),
+    "counts": lambda: lv.CVAE(5, 4, 3, 6, "negative_binomial"),
+}
 
 
 @pytest.fixture
@@ -51,6 +56,24 @@ def test_a_checkpoint_of_format_1_still_resumes(path):
     path.write_bytes((SAVED / "VAE.safetensors").read_bytes())
     history = lv.fit(lv.VAE((3, 3), 5, 3), expected["x"], epochs=3, checkpoint=path, progress=False)
     assert history["loss"][:2] == expected["history"].tolist() and len(history["loss"]) == 3
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_of_format_1_ends_where_it_would_have(path, name):
+    """The release wrote each checkpoint after two of four epochs, and then finished the run."""
+    saved = safetensors.torch.load_file(SAVED / "runs" / f"{name}.expected.safetensors")
+    x, y, size_factor = saved["x"], saved.get("y"), saved.get("size_factor")
+    shutil.copy(SAVED / "runs" / f"{name}.safetensors", path)
+    options = {"epochs": 4, "batch_size": 16, "lr": 0.01, "beta": lv.linear_beta(3), "patience": 9}
+    options |= {"size_factor": size_factor, "validation": (x, y, None, size_factor)}
+    with pytest.raises(ValueError, match="another run"):
+        lv.fit(RUNS[name](), x + 1, y, **options, checkpoint=path, progress=False)
+    history = lv.fit(model := RUNS[name](), x, y, **options, checkpoint=path, progress=False)
+    for metric in ("loss", "val_loss"):
+        assert history[metric] == pytest.approx(saved[metric].tolist(), rel=1e-4)
+    for trained in (model, lv.load(path)):
+        out = trained(x, y, eps=saved["eps"], size_factor=size_factor)
+        assert out.kl.item() == pytest.approx(saved["kl"].item(), rel=1e-3)
 
 
 def test_bad_files(path, monkeypatch):
@@ -95,5 +118,52 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="disk full"):
         lv.VAE(3, 2, 4).save(path)
+    assert list(path.parent.iterdir()) == [path]
+    assert_same_weights(lv.load(path), model)
+
+
+def test_a_migration_reaches_the_weights_the_best_weights_and_adams_moments(path, monkeypatch):
+    def step(state, description):
+        state["new.doubled"] = 2 * state["new.bias"]
+        description["config"]["widths"].append(7)
+
+    old = {"old.bias": 1, "training/best/old.bias": 3, "training/adam/old.bias": 5}
+    old |= {"bold.bias": 8, "training/loader/generator": 9}
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "FORMAT_VERSION", 1)
+        files.write(path, {k: torch.tensor(v) for k, v in old.items()}, {"config": {"widths": []}})
+    monkeypatch.setattr(files, "FORMAT_VERSION", 2)
+    monkeypatch.setitem(migrations.MIGRATIONS, 1, migrations.Migration({"old.": "new."}, [step]))
+    for _ in range(2):  # the second time, the file is of the new format
+        tensors, description = files.read(path)
+        assert description["config"] == {"widths": [7]}
+        assert {name: int(t) for name, t in tensors.items()} == {
+            **{"new.bias": 1, "new.doubled": 2, "bold.bias": 8, "training/adam/new.bias": 5},
+            **{"training/best/new.bias": 3, "training/best/new.doubled": 6},
+            "training/loader/generator": 9,
+        }
+        files.write(path, tensors, description)
+
+
+def test_saving_removes_what_a_killed_writer_left_and_nothing_else(tmp_path, monkeypatch):
+    path, others = tmp_path / "model[1]", [tmp_path / ".model[1].old", tmp_path / f".m.{32 * 'a'}"]
+    with monkeypatch.context() as patch:  # a killed process neither renames nor cleans up
+        patch.setattr(Path, "replace", lambda *_: None)
+        patch.setattr(Path, "unlink", lambda *_, **__: None)
+        lv.VAE(3, 2, 4).save(path)
+    assert len(list(tmp_path.iterdir())) == 1 and not path.exists()
+    for other in others:
+        other.touch()
+    lv.VAE(3, 2, 4).save(path)
+    assert set(tmp_path.iterdir()) == {path, *others}
+
+
+def test_two_writers_of_one_path_both_succeed(path, monkeypatch):
+    def overtake(_):
+        monkeypatch.undo()
+        lv.VAE(3, 2, 4).save(path)
+
+    monkeypatch.setattr(os, "fsync", overtake)
+    (model := lv.VAE(3, 2, 4)).save(path)
     assert list(path.parent.iterdir()) == [path]
     assert_same_weights(lv.load(path), model)
