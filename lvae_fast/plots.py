@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from .models import CVAE, VAE, GuidedVAE
+from .models.batch import on_device
 from .models.core import Autoencoder
 from .ops import checks
 
@@ -154,7 +155,7 @@ def samples(
             if len(counts) != 1:
                 raise ValueError("conditions is required unless the condition is one class")
             conditions = torch.arange(counts[0], device=model.anchor.device)
-        conditions = model.on_device("conditions", conditions)
+        conditions = on_device(model, "conditions", conditions)
         rows = [model.sample(c[None], n, noise=planar) for c in conditions]
         labels = [
             f"c = {c.tolist()}" if c.numel() < 4 else f"c[{i}]" for i, c in enumerate(conditions)
@@ -200,7 +201,7 @@ def edits(
     model: GuidedVAE, x: Any, names: Sequence[str] | None = None, n: int = 10, *, into: Any = None
 ) -> Figure:
     """The first `n` rows of `x`, and under them each attribute set to each of its values."""
-    x = model.on_device("x", x[:n])
+    x = on_device(model, "x", x[:n])
     rows, labels = [x], ["data"]
     for t, count in enumerate(model.n_classes):
         for value in range(count):

@@ -61,7 +61,8 @@ def test_a_source_folder_without_kernels_says_so(tmp_path):
 
 
 def test_imports_run_one_way():
-    order = ["reference", "ops", "layers", "models", "training", "evaluation"]
+    order = ["reference", "ops", "layers", "data", "likelihoods"]
+    order += ["models", "training", "evaluation"]
     for level, folder in [*enumerate(order), (0, "datasets")]:
         for file in (PACKAGE / folder).glob("*.py"):
             nodes = [

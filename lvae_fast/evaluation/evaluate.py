@@ -5,13 +5,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..likelihoods.scaling import Moments
 from ..models import CVAE, GuidedVAE
+from ..models.batch import as_batch
 from ..models.condition import Classes
-from ..models.core import CLAMP, Autoencoder
-from ..models.scaling import Moments
-from ..ops import checks, reparameterize_kl
+from ..models.core import Autoencoder
+from ..models.modes import mode
+from ..ops import checks
 from ..reference.labels import class_indices
-from ..training import survey
 from ..training.sources import Data
 from .report import ClassReport, Report
 
@@ -39,10 +40,10 @@ def evaluate(
     data = Data.checked(model, x, y, mask, size_factor)
     if not len(data.x):
         raise ValueError("x has no rows")
-    survey.check_values(model, data)
+    model.check_values(*data)
     truth = None if factors is None else _checked_factors(factors, len(data.x))
     generator = torch.Generator(model.anchor.device).manual_seed(seed)
-    with survey.mode(model, training=False):
+    with mode(model, training=False):
         parts = [
             _encode(model, piece, generator) for piece in _pieces(data, torch.arange(len(data.x)))
         ]
@@ -102,15 +103,9 @@ def _pieces(data: Data, rows: Tensor) -> Iterator[Data]:
 
 def _encode(model: Autoencoder, data: Data, generator: torch.Generator) -> tuple[Tensor, ...]:
     """For each row: nll, each coordinate's KL, z, mu, and mu less the prior's mean."""
-    batch = model.batch(*data.to(model.anchor.device))
-    (mu, logvar), (centre, width) = model.posterior(batch), model.prior(batch.c)
-    z, kl = reparameterize_kl(
-        mu, logvar, centre, width, generator=generator, clamp=CLAMP, reduction="none"
-    )
-    nll = model.observation.nll(
-        model.output(z, batch.c).flatten(1), batch.target, batch.mask, batch.size_factor, "sample"
-    )
-    return nll, kl, z, mu, mu if centre is None else mu - centre
+    terms = model.terms(as_batch(model, *data.to(model.anchor.device)), generator=generator)
+    offset = terms.mu if terms.prior_mu is None else terms.mu - terms.prior_mu
+    return terms.nll, terms.kl, terms.z, terms.mu, offset
 
 
 def _class_reports(model: Any, data: Data, generator: torch.Generator) -> list[ClassReport]:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import MLP
+from ..likelihoods.scaling import Moments, Scaling
+from ..likelihoods.summary import Summary
 from ..ops import checks
 from ..ops.router import can_read
-from .scaling import Scaling
 
 
 class Condition(nn.Module):
@@ -18,12 +19,29 @@ class Condition(nn.Module):
 
     width = 0  # the inputs that it adds to a network
     shape: tuple[int, ...] = ()  # of one row's condition
+    has_statistics = False
 
     def tensor(self, c: Any, like: Tensor) -> Tensor | None:
         """`c` as a tensor of the right shape."""
         return None
 
     def check_values(self, c: Tensor, first_row: int = 0) -> None:
+        pass
+
+    def check_batch(self, c: Tensor) -> None:
+        """The part of `check_values` that is quick enough for every step."""
+
+    def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """This and the next three methods are as for a `Likelihood`."""
+        return dtype
+
+    def lacks_statistics(self) -> bool:
+        return False
+
+    def summarize(self, c: Tensor, dtype: torch.dtype, first_row: int) -> Summary | None:
+        return None
+
+    def set_statistics(self, summary: Any) -> None:
         pass
 
     def accept(self, c: Any, like: Tensor) -> Tensor | None:
@@ -58,6 +76,9 @@ class Classes(Condition):
     def check_values(self, c: Tensor, first_row: int = 0) -> None:
         checks.class_labels("c", c, self.counts, first_row)
 
+    def check_batch(self, c: Tensor) -> None:
+        self.check_values(c)
+
     def accept(self, c: Any, like: Tensor) -> Tensor:
         c = self.tensor(c, like)
         if can_read(c):
@@ -77,16 +98,27 @@ class Classes(Condition):
 class Values(Condition):
     """A real vector or an image. The built-in networks read it standardised."""
 
+    has_statistics = True
+
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.shape, self.width = tuple(shape), math.prod(shape)
-        self.scaling = Scaling(self.width)
+        self.scaling = Scaling(shape)
 
     def tensor(self, c: Any, like: Tensor) -> Tensor:
         return checks.rows("c", checks.data("c", c, like.device), self.shape)
 
     def check_values(self, c: Tensor, first_row: int = 0) -> None:
         checks.within("c", c, "must be finite", first_row=first_row)
+
+    def lacks_statistics(self) -> bool:
+        return not self.scaling.is_set
+
+    def summarize(self, c: Tensor, dtype: torch.dtype, first_row: int) -> Moments:
+        return Moments.of(c, None, dtype)
+
+    def set_statistics(self, summary: Moments) -> None:
+        self.scaling.set(summary)
 
     def accept(self, c: Any, like: Tensor) -> Tensor:
         return self.tensor(c, like).to(like.dtype)

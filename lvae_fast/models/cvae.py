@@ -5,11 +5,15 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import MLP
+from ..likelihoods import LikelihoodChoice
 from ..ops import checks
 from ..ops.internals import member
+from .batch import as_batch, as_conditions, as_latents, on_device
 from .condition import Classes, Condition, Values
 from .core import CLAMP, Autoencoder, Sizes
+from .generation import generate, observe
 from .importance import log_likelihood
+from .modes import inference
 
 
 class CVAE(Autoencoder):
@@ -29,7 +33,7 @@ class CVAE(Autoencoder):
         latent_dim: int,
         n_classes: Sizes | None = None,
         hidden: Sizes = 128,
-        likelihood: str = "gaussian",
+        likelihood: LikelihoodChoice = "gaussian",
         *,
         condition_dim: Sizes | None = None,
         learned_prior: bool = False,
@@ -46,7 +50,7 @@ class CVAE(Autoencoder):
         super().__init__(data_dim, latent_dim, hidden, likelihood, encoder, decoder, condition)
         # With a Linear layer's own start, one input among many pixels is too faint: z learns the
         # class before the networks notice it, and samples then ignore their condition.
-        bound = min(0.35 * self.data_dim**0.25, 2)
+        bound = min(0.35 * self.observation.input_width**0.25, 2)
         for given, network in ((encoder, self.encoder), (decoder, self.decoder)):
             if given is None and n_classes is not None:
                 nn.init.uniform_(
@@ -69,13 +73,14 @@ class CVAE(Autoencoder):
         self, x: Any, c: Any, *, mask: Any = None, size_factor: Any = None
     ) -> tuple[Tensor, Tensor]:
         """`mu` and `logvar` of q(z | x, c)."""
-        return self.posterior(self.batch(x, self._each(c, len(x)), mask, size_factor))
+        return self.posterior(as_batch(self, x, self._each(c, len(x)), mask, size_factor))
 
     def decode(self, z: Any, c: Any, *, size_factor: Any = None) -> Tensor:
         """The mean of p(x | z, c), in the data's units."""
-        z = self.latents(z)
-        return self.observe(z, self.conditions(self._each(c, z.shape[0]), z.shape[0]), size_factor)
+        z = as_latents(self, z)
+        return observe(self, z, self._conditions(c, z.shape[0]), size_factor)
 
+    @inference
     def sample(
         self,
         c: Any,
@@ -88,9 +93,9 @@ class CVAE(Autoencoder):
         """A draw for each row of `c`, or `n` for one condition; without `noise`, the means."""
         c = self._each(c, None if n is None else checks.count("n", n, 0))
         rows = c.shape[0] if n is None else n
-        return self.generate(rows, self.conditions(c, rows), size_factor, noise, generator)
+        return generate(self, rows, as_conditions(self, c, rows), size_factor, noise, generator)
 
-    @torch.no_grad()
+    @inference
     def transfer(
         self, x: Any, source: Any, target: Any, *, mask: Any = None, size_factor: Any = None
     ) -> Tensor:
@@ -100,13 +105,12 @@ class CVAE(Autoencoder):
         """
         z = self.encode(x, source, mask=mask, size_factor=size_factor)[0]
         if self.learned_prior:
-            priors: list[Any] = [
-                self.prior(self.conditions(self._each(c, len(z)), len(z))) for c in (source, target)
-            ]
+            priors: list[Any] = [self.prior(self._conditions(c, len(z))) for c in (source, target)]
             (old_mean, old_logvar), (new_mean, new_logvar) = priors
             z = new_mean + (z - old_mean) * torch.exp(0.5 * (new_logvar - old_logvar))
         return self.decode(z, target, size_factor=size_factor)
 
+    @inference
     def log_likelihood(
         self,
         x: Any,
@@ -119,7 +123,7 @@ class CVAE(Autoencoder):
     ) -> Tensor:
         """An importance-sampled estimate of log p(x | c) for each row, in the data's units."""
         return log_likelihood(
-            self, self.batch(x, self._each(c, len(x)), mask, size_factor), samples, generator
+            self, as_batch(self, x, self._each(c, len(x)), mask, size_factor), samples, generator
         )
 
     def config(self) -> dict[str, Any]:
@@ -132,9 +136,12 @@ class CVAE(Autoencoder):
             kind = {"condition_dim": condition.shape}
         return {**super().config(), **kind, "learned_prior": self.learned_prior}
 
+    def _conditions(self, c: Any, rows: int) -> Tensor | None:
+        return as_conditions(self, self._each(c, rows), rows)
+
     def _each(self, c: Any, rows: int | None) -> Tensor:
         """`c` with a batch axis: one condition stands for every row."""
-        c, shape = self.on_device("c", c), member(self, "condition").shape
+        c, shape = on_device(self, "c", c), member(self, "condition").shape
         if c.ndim == 0 or (c.shape == shape and shape != (1,)):
             if rows is None:
                 raise ValueError("c is one condition, so n must say how many rows to draw")

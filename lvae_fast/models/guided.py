@@ -1,19 +1,40 @@
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..layers import Guidance
+from ..likelihoods import LikelihoodChoice
+from ..likelihoods.summary import Summary
 from ..ops import checks, class_moments, reconstruction_loss
 from ..ops.internals import in_transform, member
 from ..reference.common import precision
-from .core import CLAMP, Batch, ModelOutput, Sizes
+from .batch import Batch, as_batch, on_device
+from .core import CLAMP, ModelOutput, Sizes
+from .modes import inference
 from .vae import VAE
 
 _DECAY = 0.98  # of the running class means, at each training step
 _REACH = 4.0  # how far from 0 a coordinate of z goes unpenalised
 _CURVATURE, _MOST_EMPHASIS = 40.0, 30.0  # where the emphasis starts to grow, and where it stops
+
+
+class _Codings(NamedTuple):
+    """Two rows of labels, which hold -1 and 0 in the columns where a data set's labels do."""
+
+    rows: Tensor
+
+    @staticmethod
+    def of(y: Tensor) -> "_Codings":
+        y = y.float()
+        rows = [torch.where((y == label).any(0), label, 1.0) for label in (-1, 0)]
+        return _Codings(torch.stack(rows).cpu())
+
+    def merged(self, other: "_Codings") -> "_Codings":
+        checks.one_coding(both := torch.cat([self.rows, other.rows]))
+        return _Codings.of(both)
 
 
 class GuidedVAE(VAE):
@@ -37,7 +58,7 @@ class GuidedVAE(VAE):
         latent_dim: int,
         n_attributes: Sizes,
         hidden: Sizes = 128,
-        likelihood: str = "gaussian",
+        likelihood: LikelihoodChoice = "gaussian",
         *,
         excitation: float = 20.0,
         reversal: float = 10.0,
@@ -53,7 +74,7 @@ class GuidedVAE(VAE):
         )
 
     def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
-        z, y = out.z, self.on_device("y", self.labels(y, out.z))
+        z, y = out.z, on_device(self, "y", self.labels(y, out.z))
         # An encoder can beat its adversary by outgrowing it, and training then blows up. So beyond
         # a reach, z gains nothing from the guidance and is pulled back, whatever beta is.
         near = z.clamp(-_REACH, _REACH)
@@ -81,11 +102,34 @@ class GuidedVAE(VAE):
         """`[class, guided coordinate]`: the mean of `mu` in training; NaN for a class not seen."""
         return self.moments[0] / self.moments[1]
 
-    def set_moments(self, moments: Tensor) -> None:
-        """Takes `class_moments` of a whole data set, weighted so that training can move them."""
+    def summarize(
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        mask: Tensor | None = None,
+        size_factor: Tensor | None = None,
+        first_row: int = 0,
+        parts: Collection[str] = ("x", "y"),
+    ) -> dict[str, Summary]:
+        found = super().summarize(x, y, mask, size_factor, first_row, parts)
+        return found if y is None else {**found, "codings": _Codings.of(y)}
+
+    def finish_training(
+        self,
+        batches: Callable[[], Iterable[tuple[Any, ...]]],
+        total: Callable[[Tensor], Tensor],
+    ) -> None:
+        """Replaces the running class means with those of the final weights."""
+        moments = torch.zeros_like(self.moments, dtype=torch.float64, device="cpu")
+        for x, y, mask, size_factor in batches():
+            mu = self.posterior(as_batch(self, x, None, mask, size_factor))[0]
+            guided = mu[:, : moments.shape[2]].cpu()
+            moments = class_moments(guided, y.cpu(), moments, self.n_classes)
+        moments = total(moments)
+        # They weigh as at most 1,000 rows, so that further training can move them.
         self.moments.copy_(moments * (1000 / moments[1].sum(0).clamp(min=1000)))
 
-    @torch.no_grad()
+    @inference
     def edit(
         self,
         x: Any,

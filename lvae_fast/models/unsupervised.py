@@ -3,8 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..likelihoods import LikelihoodChoice
 from ..ops import checks, mlp, reconstruction_loss, warp
-from .core import Batch, ModelOutput, Sizes
+from .batch import Batch, as_latents
+from .core import ModelOutput, Sizes
 from .vae import VAE
 
 # What one unit of each pose coordinate does: shifts in half widths, log scale, radians.
@@ -39,7 +41,7 @@ class UnsupervisedGuidedVAE(VAE):
         image_shape: Sizes,
         latent_dim: int,
         hidden: Sizes = 128,
-        likelihood: str = "gaussian",
+        likelihood: LikelihoodChoice = "gaussian",
         *,
         weight: float | None = None,
         encoder: nn.Module | None = None,
@@ -53,7 +55,7 @@ class UnsupervisedGuidedVAE(VAE):
             )
         checks.count("latent_dim, with its four pose coordinates,", latent_dim, _POSE + 1)
         super().__init__(shape, latent_dim, hidden, likelihood, encoder=encoder, decoder=decoder)
-        default = 30.0 if likelihood in ("bernoulli", "squared_error") else 4.0
+        default = 30.0 if self.observation.has_unit_range else 4.0
         self.weight = checks.finite("weight", default if weight is None else weight, 0)
         self.planes = (1, *shape)[-3:]
         self.basis = nn.Parameter(
@@ -65,18 +67,17 @@ class UnsupervisedGuidedVAE(VAE):
 
     def pose(self, z: Any) -> Tensor:
         """`[B, 4]`, as `warp` takes it: relative to the template, not to the frame."""
-        return self.latents(z)[:, :_POSE] * self.pose_units
+        return as_latents(self, z)[:, :_POSE] * self.pose_units
 
     def template(self, z: Any) -> Tensor:
         """The light decoder's image before the warp, `[B, channels, height, width]`."""
-        return mlp(self.latents(z)[:, _POSE:], [self.basis], [self.mean], ["identity"]).unflatten(
-            1, self.planes
-        )
+        content = as_latents(self, z)[:, _POSE:]
+        return mlp(content, [self.basis], [self.mean], ["identity"]).unflatten(1, self.planes)
 
     def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
         light = warp(self.template(out.z), self.pose(out.z)) + self.background
-        x = self.observation.features(batch.target, batch.size_factor)
-        error = reconstruction_loss(light.flatten(1), x, "squared_error", mask=batch.mask)
+        x = self.observation.encoder_input(batch.target)
+        error = reconstruction_loss(light.flatten(1), x, "squared_error", mask=batch.target.mask)
         gram = mlp(self.basis.T, [self.basis.T], [None], ["identity"])
         identity = torch.eye(gram.shape[0], device=gram.device)
         overlap = reconstruction_loss(gram, identity, "squared_error", reduction="sum")

@@ -3,10 +3,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..likelihoods import LikelihoodChoice
 from ..ops import checks
+from .batch import as_batch, as_latents
 from .condition import Condition
 from .core import Autoencoder, Sizes
+from .generation import generate, observe
 from .importance import log_likelihood
+from .modes import inference
 
 
 class VAE(Autoencoder):
@@ -26,7 +30,7 @@ class VAE(Autoencoder):
         data_dim: Sizes,
         latent_dim: int,
         hidden: Sizes = 128,
-        likelihood: str = "gaussian",
+        likelihood: LikelihoodChoice = "gaussian",
         *,
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
@@ -35,12 +39,13 @@ class VAE(Autoencoder):
 
     def encode(self, x: Any, *, mask: Any = None, size_factor: Any = None) -> tuple[Tensor, Tensor]:
         """`mu` and `logvar` of q(z | x)."""
-        return self.posterior(self.batch(x, None, mask, size_factor))
+        return self.posterior(as_batch(self, x, None, mask, size_factor))
 
     def decode(self, z: Any, *, size_factor: Any = None) -> Tensor:
         """The mean of p(x | z), in the data's units."""
-        return self.observe(self.latents(z), None, size_factor)
+        return observe(self, as_latents(self, z), None, size_factor)
 
+    @inference
     def sample(
         self,
         n: int,
@@ -50,8 +55,9 @@ class VAE(Autoencoder):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """`n` draws from the model, or without `noise` the decoded means of `n` draws of z."""
-        return self.generate(checks.count("n", n, 0), None, size_factor, noise, generator)
+        return generate(self, checks.count("n", n, 0), None, size_factor, noise, generator)
 
+    @inference
     def log_likelihood(
         self,
         x: Any,
@@ -62,4 +68,4 @@ class VAE(Autoencoder):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """An importance-sampled estimate of log p(x) for each row, in the data's units."""
-        return log_likelihood(self, self.batch(x, None, mask, size_factor), samples, generator)
+        return log_likelihood(self, as_batch(self, x, None, mask, size_factor), samples, generator)

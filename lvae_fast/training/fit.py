@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from ..models import GuidedVAE
 from ..models.files import PathLike
+from ..models.modes import mode
 from ..ops import checks
 from ..reference.noise import draw_seeds
 from . import survey
@@ -94,7 +94,7 @@ def fit(
     with contextlib.ExitStack() as stack:
         stack.enter_context(forked_generators(device))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(survey.mode(model, training=True))
+        stack.enter_context(mode(model, training=True))
 
         reseed(derived_seed(run.seed), device)
         sharing = batch_size, world, fast and world.size == 1
@@ -138,9 +138,9 @@ def fit(
 
         if patience and run.best:
             model.load_state_dict(run.best)
-        if isinstance(model, GuidedVAE) and run.epoch:
+        if run.epoch:
             reseed(derived_seed(run.seed), device)
-            survey.set_class_means(model, data)
+            survey.finish(model, data)
         world.gather(None)  # no process goes on before the checkpoint is written
     history, counts = History(run.history), loop.runner.counts
     history.path = max(counts, key=counts.__getitem__, default=None)

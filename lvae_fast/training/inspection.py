@@ -17,16 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from .. import layers
+from ..likelihoods import LIKELIHOODS
+from ..likelihoods.scaling import Scaling
 from ..models.condition import Classes, Condition, Values
 from ..models.loading import MODELS
-from ..models.observation import Observation
-from ..models.scaling import Scaling
 from ..ops.internals import is_registered
 
 OUR_MODULES: set[Any] = {
     *MODELS.values(),
     *(getattr(layers, name) for name in layers.__all__),
-    *(Observation, Scaling, Condition, Classes, Values),
+    *LIKELIHOODS.values(),
+    *(Scaling, Condition, Classes, Values),
 }
 _TORCH_LAYERS = {
     f"torch.nn.modules.{name}"

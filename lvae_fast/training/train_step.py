@@ -99,7 +99,7 @@ class TrainStep:
         batch = Data.checked(self._model, *given)
         if not len(batch.x):
             raise ValueError("x has no rows")
-        if self.path is None and not all(s.is_set for s, _ in self._model.scalings().values()):
+        if self.path is None and self._model.unset_statistics():
             warnings.warn(
                 "the model has no statistics yet, so it trains on unstandardised data: call "
                 "model.set_statistics(x, y) with the training data first",

@@ -26,7 +26,7 @@ def test_a_float64_model_has_float64_statistics_of_float32_data(home, by_fit):
         specimen.fit(epochs=1)
     else:
         model.set_statistics(x, y)
-    for (scaling, _), values in zip(model.scalings().values(), (x, y), strict=True):
+    for scaling, values in ((model.observation.scaling, x), (model.condition.scaling, y)):
         expected = torch.std_mean(values.to(home, torch.float64), 0, correction=0)
         torch.testing.assert_close((scaling.scale, scaling.shift), expected, rtol=1e-12, atol=0)
 

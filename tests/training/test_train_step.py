@@ -313,7 +313,7 @@ def test_each_tensor_may_be_on_the_cpu_or_the_gpu(name, fast):
 def test_set_statistics_takes_a_mask_on_the_cpu_for_data_elsewhere(monkeypatch):
     """The meta device has no values, so this stops where the first one would be read."""
 
-    def stop(name, values, rule):
+    def stop(name, values, *_):
         raise InterruptedError(values.device)
 
     model, x, _, options = make("VAE with missing values")

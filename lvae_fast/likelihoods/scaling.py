@@ -1,5 +1,6 @@
 """Standardisation, from statistics gathered a piece of the data at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,15 +60,16 @@ class Scaling(nn.Module):
     scale: Tensor
     is_set: Tensor
 
-    def __init__(self, features: int) -> None:
+    def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
+        self.shape, features = tuple(shape), math.prod(shape)
         self.register_buffer("shift", torch.zeros(features))
         self.register_buffer("scale", torch.ones(features))
         self.register_buffer("is_set", torch.tensor(False))
 
-    def set(self, moments: Moments, shape: Sequence[int]) -> None:
+    def set(self, moments: Moments) -> None:
         """Images, `[H, W]` or `[C, ...]` as declared or as given, are scaled channel by channel."""
-        shape = shape if len(shape) > 1 else moments.mean.shape
+        shape = self.shape if len(self.shape) > 1 else moments.mean.shape
         moments = Moments(*(t.reshape(shape) for t in moments))
         if len(shape) > 1:
             moments = moments.pooled(list(range(len(shape) > 2, len(shape))))
@@ -80,3 +82,8 @@ class Scaling(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - member(self, "shift")) / member(self, "scale")
+
+    def inverse(self, values: Tensor, reuse: bool = False) -> Tensor:
+        """Back to the data's units. With `reuse`, the result may take the memory of `values`."""
+        shift, scale = member(self, "shift"), member(self, "scale")
+        return torch.addcmul(shift, values, scale, out=values if reuse else None)

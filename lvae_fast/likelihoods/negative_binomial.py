@@ -1,0 +1,34 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import reconstruction_loss
+from ..ops.internals import member, standard_gamma
+from .base import Target
+from .counts import Counts
+
+
+class NegativeBinomial(Counts):
+    """Counts of variance `mean + mean^2 / theta`, with a learned theta for each feature."""
+
+    name = "negative_binomial"
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__(shape)
+        self.log_dispersion = nn.Parameter(torch.zeros(self.features))
+
+    def nll(self, output: Tensor, target: Target, reduction: str = "batchmean") -> Tensor:
+        return reconstruction_loss(
+            output,
+            target.values,
+            self.name,
+            log_dispersion=member(self, "log_dispersion"),
+            size_factor=target.size_factor,
+            mask=target.mask,
+            reduction=reduction,
+        )
+
+    def draw_rate(self, mean: Tensor, generator: torch.Generator | None) -> Tensor:
+        theta = self.log_dispersion.to(mean.dtype).exp()
+        return mean * standard_gamma(theta.expand_as(mean), generator) / theta
