@@ -1,7 +1,7 @@
 """What all models share: the networks, and the equations of the ELBO."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from . import files
 from .batch import Batch, as_batch
 from .condition import Condition
 from .statistics import DataStatistics
+from .training_defaults import TrainingDefaults
 
 CLAMP = (-30.0, 20.0)  # on every log variance of z
 HEAD_RATE = 10.0  # times the learning rate, for the few parameters that the networks must follow
@@ -99,6 +100,7 @@ class Autoencoder(DataStatistics):
             )
         self.encoder, self.decoder = encoder, decoder
         self.condition, self.observation = condition, observation
+        self.training_defaults = TrainingDefaults()
         self.register_buffer("anchor", torch.zeros(()))
 
     def forward(
@@ -232,7 +234,20 @@ class Autoencoder(DataStatistics):
 
     def description(self) -> dict[str, Any]:
         kind = next(k for k in type(self).__mro__ if k.__module__.startswith(__package__))
-        return {"model": kind.__name__, "config": self.config(), "own_networks": self.own_networks}
+        return {
+            "model": kind.__name__,
+            "config": self.config(),
+            "own_networks": self.own_networks,
+            "training_defaults": self.training_defaults._asdict(),
+        }
+
+    def restore(self, description: Mapping[str, Any]) -> None:
+        """Takes the parts of a `description` that the constructor does not."""
+        self.training_defaults = TrainingDefaults(**description.get("training_defaults", {}))
+
+    def extra_repr(self) -> str:
+        sizes = f"data_dim={self.data_shape}, latent_dim={self.latent_dim}, hidden={self.hidden}"
+        return f"{sizes}, likelihood={self.likelihood!r}\n{self.training_defaults}"
 
     def save(self, path: files.PathLike) -> None:
         """Writes the model to one safetensors file, which `lvae_fast.load` reads."""

@@ -11,6 +11,7 @@ from ..ops.internals import member
 from .batch import as_batch, as_conditions, as_latents, on_device
 from .condition import Classes, Condition, Values
 from .core import CLAMP, Autoencoder, Sizes
+from .defaults import build_for_data, condition_arguments
 from .generation import generate, observe
 from .importance import log_likelihood
 from .modes import inference
@@ -61,6 +62,11 @@ class CVAE(Autoencoder):
             self.prior_network = MLP.from_widths(
                 [1 + condition.width, *self.hidden, 2 * latent_dim]
             )
+
+    @classmethod
+    def for_data(cls, x: Any, y: Any, **arguments: Any) -> "CVAE":
+        """As `VAE.for_data`, with the kind and size of the condition taken from `y`."""
+        return build_for_data(cls, x, condition_arguments(y, arguments), arguments)
 
     def prior(self, c: Any) -> tuple[Tensor | None, Tensor | None]:
         if not self.learned_prior:

@@ -13,6 +13,7 @@ from ..ops.internals import in_transform, member
 from ..reference.common import precision
 from .batch import Batch, as_batch, on_device
 from .core import CLAMP, ModelOutput, Sizes
+from .defaults import attribute_arguments, build_for_data
 from .modes import inference
 from .vae import VAE
 
@@ -72,6 +73,11 @@ class GuidedVAE(VAE):
         self.register_buffer(
             "moments", torch.zeros(2, max(self.n_classes), len(self.guidance.slope))
         )
+
+    @classmethod
+    def for_data(cls, x: Any, y: Any, **arguments: Any) -> "GuidedVAE":  # type: ignore[override]
+        """As `VAE.for_data`, with an attribute for each column of `y`."""
+        return build_for_data(cls, x, attribute_arguments(y), arguments)
 
     def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
         z, y = out.z, on_device(self, "y", self.labels(y, out.z))

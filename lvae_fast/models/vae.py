@@ -8,6 +8,7 @@ from ..ops import checks
 from .batch import as_batch, as_latents
 from .condition import Condition
 from .core import Autoencoder, Sizes
+from .defaults import build_for_data
 from .generation import generate, observe
 from .importance import log_likelihood
 from .modes import inference
@@ -36,6 +37,14 @@ class VAE(Autoencoder):
         decoder: nn.Module | None = None,
     ) -> None:
         super().__init__(data_dim, latent_dim, hidden, likelihood, encoder, decoder, Condition())
+
+    @classmethod
+    def for_data(cls, x: Any, **arguments: Any) -> "VAE":
+        """A model whose likelihood, sizes and training defaults suit `x`. Its repr shows them.
+
+        Any of the constructor's `arguments` that is given is used as it is.
+        """
+        return build_for_data(cls, x, {}, arguments)
 
     def encode(self, x: Any, *, mask: Any = None, size_factor: Any = None) -> tuple[Tensor, Tensor]:
         """`mu` and `logvar` of q(z | x)."""
