@@ -1,5 +1,6 @@
 """Arrays, data frames and lists as tensors."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -7,22 +8,63 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_TEXT = ". Give categories as indices, such as those of pandas.factorize"
+_TEXT = ". A model made by for_data takes text and categories; any other needs numbers for them"
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a class of a package that is optional, or slow to import."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_frame(value: Any) -> bool:
+    return is_instance(value, "pandas", "DataFrame")
+
+
+def is_series(value: Any) -> bool:
+    return is_instance(value, "pandas", "Series")
+
+
+def is_missing(array: np.ndarray) -> np.ndarray:
+    """Where the array holds None, NaN, NaT or `pandas.NA`."""
+    if "pandas" in sys.modules:
+        return sys.modules["pandas"].isna(array)
+    return (array != array) | np.equal(array.astype(object), np.array(None))
+
+
+def _from_frame(name: str, frame: Any) -> np.ndarray:
+    """In a dtype that depends on the columns' dtypes alone, and never through Python objects."""
+    dtypes = set(frame.dtypes)
+    if dtypes and all(isinstance(d, np.dtype) and d.kind in "biufc" for d in dtypes):
+        return frame.to_numpy(np.result_type(*dtypes))
+    array = np.empty(frame.shape, order="F")
+    for position, (label, column) in enumerate(frame.items()):
+        try:
+            if column.dtype.kind in "cmM":
+                raise TypeError
+            array[:, position] = column.to_numpy(np.float64, na_value=np.nan)
+        except (TypeError, ValueError):
+            where = "" if label is None else f" in column {label!r}"
+            raise TypeError(f"{name} must hold numbers, not {column.dtype}{where}{_TEXT}") from None
+    return array
 
 
 def from_array(name: str, value: Any) -> Tensor:
     """It shares the array's memory if torch can. Missing values of any kind become NaN."""
     if value is None:
         raise TypeError(f"{name} is required")
-    if hasattr(value, "toarray"):  # SciPy's sparse matrices
+    if is_frame(value):
+        value = _from_frame(name, value)
+    elif is_series(value) and not (isinstance(value.dtype, np.dtype) and value.dtype != object):
+        value = _from_frame(name, value.to_frame(value.name))[:, 0]
+    elif hasattr(value, "toarray"):  # SciPy's sparse matrices
         value = value.toarray()
     elif isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(np.float64), np.nan)
     try:
         array = np.asarray(value)
-        if array.dtype == object and hasattr(value, "to_numpy"):  # mixed or nullable columns
-            array = value.astype("Float64").to_numpy(np.float64, na_value=np.nan)
-        if array.dtype == object or array.dtype == np.longdouble:
+        if array.dtype == object:
+            array = np.where(is_missing(array), np.nan, array).astype(np.float64)
+        elif array.dtype == np.longdouble:
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         hint = _TEXT if "string" in str(error) else ""

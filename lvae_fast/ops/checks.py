@@ -20,6 +20,25 @@ COUNT_LIKELIHOODS = ("poisson", "negative_binomial")
 REDUCTIONS = ("batchmean", "sum", "sample", "none")
 
 
+class BadValue(ValueError):
+    """One cell that breaks a rule. A caller who knows the cell by other names can reword it.
+
+    `column` is None for rows of one value, and a tuple for rows of several axes.
+    """
+
+    def __init__(
+        self, name: str, value: Any, row: Any, column: Any, rule: str, noun: str = ""
+    ) -> None:
+        super().__init__(name, value, row, column, rule, noun)
+        self.name, self.value, self.row, self.column, self.rule, self.noun = self.args
+
+    def __str__(self) -> str:
+        value = self.value.item() if isinstance(self.value, np.number | np.str_) else self.value
+        shown = f"{value:g}" if isinstance(value, float) and not self.noun else repr(value)
+        cell = f"row {self.row}" + ("" if self.column is None else f", column {self.column!r}")
+        return f"{self.name} has {f'{self.noun} {shown}'.strip()} in {cell}, but {self.rule}"
+
+
 def choice(name: str, value: str, options: Sequence[str]) -> int:
     """The position of `value` among the options."""
     if value not in options:
@@ -96,15 +115,21 @@ def rows(name: str, value: Tensor, each: Sequence[int]) -> Tensor:
     return value if own else value[:, None]
 
 
+def flags(name: str, value: Any) -> Tensor:
+    """As bool. A missing entry, NaN or `pandas.NA`, is False."""
+    value = data(name, value)
+    return value.abs() > 0 if value.is_floating_point() else value.bool()
+
+
 def mask(value: Any, x: Tensor) -> Tensor:
     """A mask of observed elements, as bool in the shape of `x` and on its device."""
-    value = data("mask", value)
+    value = flags("mask", value)
     if value.device != x.device:
         value = graphs.to_device(value, x.device)
     if value.shape == x.shape[:1] and x.shape[1:] == (1,):
         value = value[:, None]
     broadcasts("mask", value, "x", x.shape)
-    return value.bool().expand(x.shape)
+    return value.expand(x.shape)
 
 
 def size_factor(
@@ -133,10 +158,8 @@ def within(
         return
     values = values.double()
     row, *rest = (~(values.isfinite() & (values >= low) & (values <= high))).nonzero()[0].tolist()
-    column = "" if not rest else f", column {rest[0] if len(rest) == 1 else tuple(rest)}"
-    raise ValueError(
-        f"{name} has {values[row][tuple(rest)]:g} in row {first_row + row}{column}, but {rule}"
-    )
+    column = rest[0] if len(rest) == 1 else tuple(rest) or None
+    raise BadValue(name, values[row][tuple(rest)].item(), first_row + row, column, rule)
 
 
 def class_labels(name: str, labels: Tensor, sizes: Sequence[int], first_row: int = 0) -> None:
@@ -149,11 +172,9 @@ def class_labels(name: str, labels: Tensor, sizes: Sequence[int], first_row: int
     values = labels.double()
     valid = (values >= 0) & (values < values.new_tensor(sizes)) & (values == values.floor())
     for row, column in (~valid).nonzero()[:1].tolist():
-        where = f"row {first_row + row}" + (f", column {column}" if len(sizes) > 1 else "")
-        raise ValueError(
-            f"{name} has the label {labels[row, column].item()} in {where}, "
-            f"but classes run from 0 to {sizes[column] - 1}"
-        )
+        label, rule = labels[row, column].item(), f"classes run from 0 to {sizes[column] - 1}"
+        shown_column = column if len(sizes) > 1 else None
+        raise BadValue(name, label, first_row + row, shown_column, rule, "the label")
 
 
 def attribute_labels(y: Tensor, sizes: Sequence[int], first_row: int = 0) -> None:
@@ -161,10 +182,8 @@ def attribute_labels(y: Tensor, sizes: Sequence[int], first_row: int = 0) -> Non
     for row, column in class_indices(y, sizes).isnan().nonzero()[:1].tolist():
         size = sizes[column]
         allowed = "-1/+1, 0/1 or bool" if size == 2 else f"classes from 0 to {size - 1}"
-        raise ValueError(
-            f"y has the label {y[row, column].item()} in row {first_row + row}, column {column}, "
-            f"but that attribute takes {allowed}, or NaN if missing"
-        )
+        rule = f"that attribute takes {allowed}, or NaN if missing"
+        raise BadValue("y", y[row, column].item(), first_row + row, column, rule, "the label")
     one_coding(y)
 
 

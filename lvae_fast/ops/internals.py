@@ -20,6 +20,8 @@ any_autocast = torch._C._is_any_autocast_enabled
 any_global_hook = nn.modules.module._has_any_global_hook
 standard_gamma = torch._standard_gamma  # unlike distributions.Gamma, it takes a generator
 copy_each = torch._foreach_copy_
+# A COO tensor's entries as they are stored. The public methods need a sorted copy of them first.
+stored_indices, stored_values = torch.Tensor._indices, torch.Tensor._values
 
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
