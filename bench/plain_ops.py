@@ -64,6 +64,46 @@ def reconstruction_loss(
     return total / len(target)
 
 
+def padded_categorical_loss(classes: Sequence[int], like: Tensor) -> Callable[..., Tensor]:
+    """One softmax over `[B, classes, columns]`, with the narrower columns padded."""
+    counts = torch.tensor(classes, device=like.device)
+    place = torch.arange(max(classes), device=like.device)[:, None]
+    source = (counts.cumsum(0) - counts + torch.minimum(place, counts - 1)).flatten()
+    padding = torch.where(place < counts, 0.0, -math.inf).to(like)
+
+    def loss(output: Tensor, target: Tensor) -> Tensor:
+        if min(classes) == max(classes):
+            logits, labels = output.view(-1, classes[0]), target.flatten()
+        else:
+            logits = output.gather(1, source.expand(len(output), -1)).view(-1, *padding.shape)
+            logits, labels = logits + padding, target
+        return functional.cross_entropy(logits, labels, reduction="sum") / len(target)
+
+    return loss
+
+
+def segmented_categorical_loss(classes: Sequence[int], like: Tensor) -> Callable[..., Tensor]:
+    """Each column's maximum by a scatter, and its sum by a product, with no padding."""
+    counts = torch.tensor(classes, device=like.device)
+    owner, first = torch.repeat_interleave(counts), counts.cumsum(0) - counts
+    members = functional.one_hot(owner).to(like)
+
+    def loss(output: Tensor, target: Tensor) -> Tensor:
+        top = output.new_full(target.shape, -math.inf)
+        top.scatter_reduce_(1, owner.expand_as(output), output.detach(), "amax")
+        shifted = output - top @ members.T
+        terms = (shifted.exp() @ members).log() - shifted.gather(1, first + target)
+        return terms.sum() / len(target)
+
+    return loss
+
+
+def looped_categorical_loss(classes: Sequence[int], like: Tensor) -> Callable[..., Tensor]:
+    return lambda output, target: sum(
+        map(functional.cross_entropy, output.split(list(classes), 1), target.T)
+    )
+
+
 def heads_batched(
     z: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], mask: Tensor
 ) -> Tensor:

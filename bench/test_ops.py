@@ -14,6 +14,10 @@ from lvae_fast.ops.checks import LIKELIHOODS
 PLAIN = ["eager", "compiled"]
 GROUPED = ["loop", "batched", "compiled batched"]
 HUGE = (65536, 1024)
+COLUMNS = {
+    "15 columns of 2 to 64": [48, 9, 64, 16, 16, 7, 15, 6, 5, 2, 32, 24, 30, 42, 2],
+    "15 columns of 16": [16] * 15,
+}
 
 
 def name(sizes):
@@ -53,6 +57,18 @@ def test_reconstruction_loss(compare, both_ways, likelihood, size):
     make = both_ways(work.reconstruction_loss, likelihood, size)
     compare(
         f"reconstruction_loss {likelihood} {name(size)}", make, PLAIN, bytes=20 * math.prod(size)
+    )
+
+
+@sizes((128,), (1024,), (4096,))
+@pytest.mark.parametrize("columns", COLUMNS)
+def test_categorical_loss(compare, both_ways, columns, size):
+    (rows,), classes = size, COLUMNS[columns]
+    compare(
+        f"categorical batch {rows}, {columns}",
+        both_ways(work.categorical_loss, rows, classes),
+        ["looped", "padded", "segmented", "compiled padded"],
+        bytes=12 * rows * sum(classes),
     )
 
 

@@ -1,5 +1,6 @@
 """Each op's work, for us and for each peer: a function, and the tensors that get gradients."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,16 @@ def reconstruction_loss(
     if OURS in contender:
         return Work(lambda: lv.reconstruction_loss(output, target, likelihood, **named), leaves)
     return Work(lambda: plain_ops.reconstruction_loss(output, target, likelihood, spread), leaves)
+
+
+def categorical_loss(contender: str, rows: int, classes: Sequence[int], **options: Any) -> Work:
+    output = leaf(rows, sum(classes), **options)
+    target = torch.stack([torch.randint(k, (rows,), device=output.device) for k in classes], 1)
+    if OURS in contender:
+        loss = functools.partial(lv.reconstruction_loss, likelihood="categorical", classes=classes)
+    else:
+        loss = getattr(plain_ops, f"{contender.split()[-1]}_categorical_loss")(classes, output)
+    return Work(lambda: loss(output, target), [output])
 
 
 def _plain_heads(

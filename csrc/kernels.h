@@ -77,6 +77,41 @@ struct ReconstructionLossBackward {
             parts)
 };
 
+// A row of `output` has classes[c] logits for each column c, then a centre for each of the first
+// `ordinal` columns, and then a log precision for each. `scores` has a value for each class of
+// those columns. `target` and `mask` broadcast to cells().
+struct Categories {
+  Tensor output, target, scores, mask;
+  std::vector<Index> classes;
+  Index ordinal;
+  double scale;  // on the reduced loss
+  LV_FIELDS(output, target, scores, mask, classes, ordinal, scale)
+
+  Index width() const { return output.size[output.ndim - 1]; }
+  Index rows() const { return output.numel() / width(); }
+  // Only its shape means anything: output's, with one element for each column in a row.
+  Tensor cells() const {
+    Tensor shape = output;
+    shape.size[shape.ndim - 1] = classes.size();
+    return shape;
+  }
+};
+
+// nll keeps some leading axes of the cells and sums the rest. `saved` has output's shape, and a
+// back end may leave the gradient in it, in an order of its own.
+struct CategoricalLossForward {
+  Categories in;
+  Tensor nll, saved;
+  LV_KERNEL(categorical_loss_forward, in, nll, saved)
+};
+
+// The result is optional.
+struct CategoricalLossBackward {
+  Categories in;
+  Tensor saved, grad_nll, grad_output;
+  LV_KERNEL(categorical_loss_backward, in, saved, grad_nll, grad_output)
+};
+
 // G independent MLPs on one input. weights[i] is [G, out, in] or [out, in], and biases[i] is
 // [G, out], [out] or absent. `slope` belongs to leaky_relu.
 struct Network {
@@ -228,9 +263,9 @@ struct Shuffle {
 
 using Kernel =
     std::variant<ReparameterizeKlForward, ReparameterizeKlBackward, ReconstructionLossForward,
-                 ReconstructionLossBackward, MlpForward, MlpBackward, GuidanceLossForward,
-                 GuidanceLossBackward, Adam, ClassMoments, WarpForward, WarpBackward, Pointwise,
-                 Sum, Gather, Shuffle>;
+                 ReconstructionLossBackward, CategoricalLossForward, CategoricalLossBackward,
+                 MlpForward, MlpBackward, GuidanceLossForward, GuidanceLossBackward, Adam,
+                 ClassMoments, WarpForward, WarpBackward, Pointwise, Sum, Gather, Shuffle>;
 
 // Calls visit(tensor) on each tensor of a kernel's struct, whether it was given or left out.
 template <class Arguments, class Visit>

@@ -96,6 +96,26 @@ CASES = {
     "bernoulli": lambda: likelihood_case("bernoulli"),
     "poisson": lambda: likelihood_case("poisson"),
     "negative_binomial": lambda: likelihood_case("negative_binomial", "log_dispersion"),
+    "categorical": lambda: Case(
+        lambda case, output, target: case.ops.reconstruction_loss(
+            output, target, "categorical", classes=[3, 2], reduction="sample"
+        ),
+        [(5,)],
+        labels=lambda n: [torch.randint(2, (n, 2))],
+    ),
+    "categorical_loss": lambda: Case(
+        lambda case, output, target, mask: case.ops.categorical_loss(
+            output,
+            target,
+            [3, 2],
+            ordinal=1,
+            scores=torch.arange(3.0, device=output.device),
+            mask=mask,
+            reduction="none",
+        ),
+        [(7,)],
+        labels=lambda n: [torch.randint(2, (n, 2)), torch.rand(n, 2) < 0.8],
+    ),
     "head_logits": lambda: Case(
         lambda case, z: case.ops.head_logits(z, *halves(list(case.given))),
         [(4,)],

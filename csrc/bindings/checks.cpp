@@ -1,6 +1,7 @@
 // One check for each kernel of kernels.h, in the same order.
 #include "bindings/checks.h"
 
+#include <numeric>
 #include <stdexcept>
 
 #include "../saved.h"
@@ -76,6 +77,50 @@ void check(const ReconstructionLossBackward& p) {
   required(p.grad_spread).shape(Shape(row, end).repeated(p.parts)).result();
 }
 
+// The sum of the counts, each of which must lie in [low, high].
+Index checked_sum(const std::vector<Index>& counts, Index low, Index high) {
+  Index sum = 0;
+  for (const Index count : counts) {
+    if (count < low || count > high) {
+      throw Fault{&counts, "must each be from " + std::to_string(low) + " to " +
+                               std::to_string(high) + ", not " + std::to_string(count)};
+    }
+    sum += count;
+  }
+  return sum;
+}
+
+void check(const Categories& p) {
+  required(p.output);
+  require(p.output, p.output.ndim > 0, "must have an axis of logits");
+  const Index columns = p.classes.size();
+  require(p.classes, columns > 0, "must have at least one column");
+  require(p.ordinal, p.ordinal >= 0 && p.ordinal <= columns,
+          "must be from 0 to the number of columns");
+  // Labels are compared as floats, and places in a row have 32 bits.
+  const Index width = checked_sum(p.classes, 1, 1 << 24) + 2 * p.ordinal;
+  require(p.classes, width <= 1 << 30, "must not add up to more than 2^30");
+  require(p.output, p.width() == width,
+          "must have a logit for each class and two more for each ordinal column");
+  required(p.target).broadcasts_to(p.cells());
+  optional(p.mask).broadcasts_to(p.cells());
+  const Index scores = std::accumulate(p.classes.begin(), p.classes.begin() + p.ordinal, Index(0));
+  (p.ordinal ? required : optional)(p.scores).shape({scores});
+}
+
+void check(const CategoricalLossForward& p) {
+  check(p.in);
+  required(p.nll).reduces(p.in.cells()).array_for(p.in.output);
+  optional(p.saved).shape(p.in.output).array_for(p.in.output);
+}
+
+void check(const CategoricalLossBackward& p) {
+  check(p.in);
+  optional(p.saved).shape(p.in.output).array_for(p.in.output);
+  required(p.grad_nll).reduces(p.in.cells());
+  optional(p.grad_output).shape(p.in.output).result();
+}
+
 // A shape for each network of the group, or the same for a single network.
 Shape per_group(const Network& net, const Shape& shape) {
   return net.weights[0].ndim == 3 ? shape.repeated(net.groups()) : shape;
@@ -91,19 +136,6 @@ void check(const Network& net, Index inputs) {
     require(net.weights[l], net.weights[l].numel() > 0, "must not be empty");
     (grouped ? required : optional)(net.biases[l]).shape(per_group(net, {net.outputs(l)}));
   }
-}
-
-// The sum of the counts, each of which must lie in [low, high].
-Index checked_sum(const std::vector<Index>& counts, Index low, Index high) {
-  Index sum = 0;
-  for (const Index count : counts) {
-    if (count < low || count > high) {
-      throw Fault{&counts, "must each be from " + std::to_string(low) + " to " +
-                               std::to_string(high) + ", not " + std::to_string(count)};
-    }
-    sum += count;
-  }
-  return sum;
 }
 
 // `out` is the output or its gradient.

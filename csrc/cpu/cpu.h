@@ -9,6 +9,8 @@ void launch(const ReparameterizeKlForward&, int threads);
 void launch(const ReparameterizeKlBackward&, int threads);
 void launch(const ReconstructionLossForward&, int threads);
 void launch(const ReconstructionLossBackward&, int threads);
+void launch(const CategoricalLossForward&, int threads);
+void launch(const CategoricalLossBackward&, int threads);
 void launch(const MlpForward&, int threads);
 void launch(const MlpBackward&, int threads);
 void launch(const GuidanceLossForward&, int threads);

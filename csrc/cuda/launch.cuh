@@ -16,6 +16,8 @@ void launch(const ReparameterizeKlForward&, const Place&);
 void launch(const ReparameterizeKlBackward&, const Place&);
 void launch(const ReconstructionLossForward&, const Place&);
 void launch(const ReconstructionLossBackward&, const Place&);
+void launch(const CategoricalLossForward&, const Place&);
+void launch(const CategoricalLossBackward&, const Place&);
 void launch(const MlpForward&, const Place&);
 void launch(const MlpBackward&, const Place&);
 void launch(const GuidanceLossForward&, const Place&);

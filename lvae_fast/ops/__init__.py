@@ -1,5 +1,6 @@
 """The fused ops: argument checks, and the calls of their kernels."""
 
+from .categorical_loss import categorical_loss
 from .class_moments import class_moments
 from .guidance_loss import guidance_loss
 from .mlp import head_logits, mlp
@@ -10,6 +11,7 @@ from .warp import warp
 
 __all__ = [
     "build_info",
+    "categorical_loss",
     "class_moments",
     "guidance_loss",
     "head_logits",

@@ -8,12 +8,14 @@ from torch import Tensor
 from .. import reference
 from ..reference.common import precision, scaled_by
 from . import checks, native
+from .categorical_loss import categorical_loss
 from .checks import LIKELIHOODS, REDUCTIONS
 from .op import Call, Fields, Launch, Op, Tensors
 from .reduction import gradient_for, reduced_to
 from .router import register, route
 
 _LONG_ROW = 128
+_NAMES = (*LIKELIHOODS, "categorical")  # the last has an op of its own
 _SPREADS = {"gaussian": "logvar", "negative_binomial": "log_dispersion"}
 
 
@@ -127,6 +129,7 @@ def reconstruction_loss(
     logvar: Tensor | float | None = None,
     log_dispersion: Tensor | float | None = None,
     size_factor: Tensor | None = None,
+    classes: Sequence[int] | None = None,
     mask: Tensor | None = None,
     reduction: str = "batchmean",
 ) -> Tensor:
@@ -139,16 +142,30 @@ def reconstruction_loss(
         logvar: the log variance of "gaussian"; broadcasts to `output`.
         log_dispersion: log theta of "negative_binomial", whose variance is `m + m^2 / theta`.
         size_factor: `[B]`, a factor on each row's mean count.
+        classes: for "categorical", each column's number of classes. `target` is then class indices
+            `[B, ..., len(classes)]`, and `output` the columns' logits `[B, ..., sum(classes)]`.
         mask: True where an element counts; broadcasts to `target`. The rest may be NaN.
         reduction: "batchmean" and "sum" average over K. "sample" gives `[B]` or `[K, B]`.
 
     Returns:
         The loss in float32, or float64 if `output` is.
     """
+    if likelihood == "categorical" or classes is not None:
+        if classes is None:
+            raise ValueError("the 'categorical' likelihood needs classes")
+        if likelihood != "categorical":
+            raise ValueError(
+                f"classes belongs to the 'categorical' likelihood, not to {likelihood!r}"
+            )
+        if not (logvar is log_dispersion is size_factor is None):
+            raise ValueError(
+                "the 'categorical' likelihood takes no logvar, log_dispersion or size_factor"
+            )
+        return categorical_loss(output, target, classes, mask=mask, reduction=reduction)
     checks.floating("output", output)
     target = checks.data("target", target, output.device)
     ints = (
-        checks.choice("likelihood", likelihood, LIKELIHOODS),
+        checks.choice("likelihood", likelihood, _NAMES),
         checks.choice("reduction", reduction, REDUCTIONS),
     )
     spread = None

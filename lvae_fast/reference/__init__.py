@@ -3,6 +3,7 @@
 They leave the checking of arguments to the ops.
 """
 
+from .categorical_loss import categorical_loss
 from .class_moments import class_moments
 from .guidance_loss import GuidanceOutput, guidance_loss
 from .mlp import head_logits, mlp
@@ -13,6 +14,7 @@ from .warp import warp
 
 __all__ = [
     "GuidanceOutput",
+    "categorical_loss",
     "class_moments",
     "guidance_loss",
     "head_logits",

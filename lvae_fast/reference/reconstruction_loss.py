@@ -1,8 +1,10 @@
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from .categorical_loss import categorical_loss
 from .common import precision, reduce, scaled_by
 
 
@@ -39,10 +41,13 @@ def reconstruction_loss(
     logvar: Tensor | float | None = None,
     log_dispersion: Tensor | float | None = None,
     size_factor: Tensor | None = None,
+    classes: Sequence[int] | None = None,
     mask: Tensor | None = None,
     reduction: str = "batchmean",
 ) -> Tensor:
     """The twin of `lvae_fast.reconstruction_loss`."""
+    if classes is not None:
+        return categorical_loss(output, target, classes, mask=mask, reduction=reduction)
     dtype, sampled = precision(output), output.ndim > target.ndim
     if size_factor is not None:
         output = scaled_by(output, size_factor, sampled)

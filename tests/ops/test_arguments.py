@@ -47,7 +47,8 @@ def schedule():
 def launches():
     """A valid launch of each kernel, on CPU tensors."""
     with Launches() as mode:
-        for name in ("reparameterize_kl", "gaussian", "ClassifierHeads", "guidance_loss", "warp"):
+        losses = "gaussian", "categorical_loss", "guidance_loss"
+        for name in ("reparameterize_kl", *losses, "ClassifierHeads", "warp"):
             case = CASES[name]()
             both_ways(case, case.inputs())
         lv.ops.class_moments(torch.rand(6, 4), torch.ones(6, 2), torch.zeros(2, 3, 3), [2, 3])

@@ -35,6 +35,7 @@ enum class JobKind {
   // These run in the row kernel alone,
   layer,
   direct_layer,
+  categorical_loss,
   guidance_loss,
   warp_forward,
   warp_backward,
@@ -185,6 +186,16 @@ struct alignas(16) GradientJob {
   int column_bits;  // of the tile
   int tf32_terms;
   UpdateJob update;
+};
+
+// The domain's columns are those of the labels, and each is a group of `labels`, `mask` and
+// `upstream`. `out` takes their losses or, if `upstream` is given, the gradient of `output`.
+struct alignas(16) CategoricalLossJob {
+  Matrix output, scores, labels, mask, upstream, out;
+  const int* first;  // each column's first logit, and then the end
+  double scale;      // on the gradient
+  int ordinal, first_centre;
+  int team_bits;  // threads that share a row's column
 };
 
 // Both cross-entropies of each row and attribute, and their gradients for an upstream one of 1.

@@ -1,6 +1,7 @@
 // The kernels of a training step: each block runs its track's jobs on its own tiles.
 #pragma once
 
+#include "cuda/step/categorical_loss.cuh"
 #include "cuda/step/gradient.cuh"
 #include "cuda/step/guidance_loss.cuh"
 #include "cuda/step/layer.cuh"
@@ -35,6 +36,8 @@ LV_DEVICE void run_job(const Tile& tile, const void* job, unsigned table_row) {
   } else if constexpr (kRows) {
     if (kind == JobKind::direct_layer) {
       if constexpr (kHasTensorCores<T>) run_direct_layer(*static_cast<const LayerJob*>(job), tile);
+    } else if (kind == JobKind::categorical_loss) {
+      run_categorical_loss<T>(*static_cast<const CategoricalLossJob*>(job), tile);
     } else if (kind == JobKind::guidance_loss) {
       run_guidance_loss<T>(*static_cast<const GuidanceLossJob*>(job), tile);
     } else {

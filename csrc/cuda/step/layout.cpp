@@ -54,6 +54,14 @@ Needs lay_out(GradientJob& job, const Node& node, const Tiling& tile, const Grap
   return node.kind == JobKind::staged_gradient ? staged_needs(tile) : Needs{};
 }
 
+Needs lay_out(CategoricalLossJob& job, const Node& node, const Tiling& tile, const Graph&) {
+  // Idle threads join the teams. With none to spare, a thread takes about eight classes.
+  const Index cells = tile.rows * tile.columns, classes = ceil_div(job.first_centre, node.columns);
+  const int wanted = std::max(kThreadBits - bits_over(cells), bits_under(classes / 8));
+  job.team_bits = std::min({wanted, bits_over(classes), kWarpBits});
+  return {0, cells << job.team_bits};
+}
+
 Needs lay_out(SumJob& job, const Node&, const Tiling& tile, const Graph& graph) {
   job.column_bits = bits_over(tile.columns);
   const int output_bits = job.column_bits + bits_over(tile.rows);

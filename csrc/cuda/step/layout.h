@@ -23,6 +23,7 @@ Needs lay_out(LayerJob& job, const Node& node, const Tiling& tile, const Graph& 
 Needs lay_out(GradientJob& job, const Node& node, const Tiling& tile, const Graph& graph);
 Needs lay_out(SumJob& job, const Node& node, const Tiling& tile, const Graph& graph);
 Needs lay_out(UpdateJob& job, const Node& node, const Tiling& tile, const Graph& graph);
+Needs lay_out(CategoricalLossJob& job, const Node& node, const Tiling& tile, const Graph& graph);
 inline Needs lay_out(WarpJob&, const Node&, const Tiling&, const Graph&) { return {}; }
 inline Needs lay_out(GuidanceLossJob&, const Node&, const Tiling& tile, const Graph&) {
   return {0, tile.rows * tile.columns};

@@ -28,6 +28,9 @@ class Lowering {
   void lower(const ReparameterizeKlBackward&);
   void lower(const ReconstructionLossForward&);
   void lower(const ReconstructionLossBackward&);
+  // lower_categorical_loss.cpp
+  void lower(const CategoricalLossForward&);
+  void lower(const CategoricalLossBackward&);
   // lower_guidance.cpp
   void lower(const GuidanceLossForward&);
   void lower(const GuidanceLossBackward&);

@@ -13,9 +13,11 @@
 namespace lv::step {
 namespace {
 
-constexpr const char* kJobNames[] = {
-    "map",          "vector_map",    "sum",          "layer",    "direct_layer",    "guidance_loss",
-    "warp_forward", "warp_backward", "staged_layer", "gradient", "staged_gradient", "update"};
+constexpr const char* kJobNames[] = {"map",           "vector_map",   "sum",
+                                     "layer",         "direct_layer", "categorical_loss",
+                                     "guidance_loss", "warp_forward", "warp_backward",
+                                     "staged_layer",  "gradient",     "staged_gradient",
+                                     "update"};
 // A map takes four elements at a time only while their slots fit in this, or in a third of what a
 // block may have.
 constexpr Index kMostVectorSlotBytes = 48 << 10;
