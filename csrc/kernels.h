@@ -195,12 +195,14 @@ struct GuidanceLayout {
 };
 
 // One step on contiguous tensors, in place; the moments have the arithmetic's dtype. `schedule` is
-// float64 [2]: the learning rate over Adam's first bias correction, and 1 / sqrt of the second.
+// float64 [rows, 2]: the learning rate over Adam's first bias correction, and 1 / sqrt of the
+// second. Each parameter names its row, because some may have taken fewer steps than others.
 struct Adam {
   Tensors parameters, grads, first_moments, second_moments;
   std::vector<double> rates;
   Tensor schedule;
-  LV_KERNEL(adam, parameters, grads, first_moments, second_moments, rates, schedule)
+  std::vector<Index> schedule_rows;
+  LV_KERNEL(adam, parameters, grads, first_moments, second_moments, rates, schedule, schedule_rows)
 };
 
 // On a GPU the rest, but for the warp kernels, exist only within a step program, and Shuffle not at

@@ -9,6 +9,7 @@ import lvae_fast as lv
 from lvae_fast import plots
 from lvae_fast.evaluation.disentanglement import disentanglement
 from lvae_fast.evaluation.probes import attribute_reports, probe
+from lvae_fast.evaluation.report import ClassReport
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -17,7 +18,7 @@ def test_every_model_has_a_report_and_is_left_alone(name, monkeypatch):
     (model, x, y, options), twin = (specimen := make(name)), make(name)
     specimen.fit(), twin.fit()
     options, state = {k: v for k, v in options.items() if k != "free_bits"}, torch.get_rng_state()
-    report = lv.evaluate(model, x, y, **options)
+    report = lv.evaluate(model.train(), x, y, **options)
     assert model.training and torch.equal(torch.get_rng_state(), state)
     assert_same_weights(model, twin.model)
     assert report.kl == pytest.approx(model.eval()(x, y, **options).kl.item(), rel=1e-4)
@@ -35,9 +36,12 @@ def test_class_statistics_and_collapse():
         np.testing.assert_allclose(found.data_spread, x[c == k].std(0), rtol=1e-3)
         np.testing.assert_allclose(found.sample_mean, found.data_mean, atol=0.1)
         assert (found.sample_spread < 0.2).all()
-        assert found.spread_ratio == pytest.approx((found.sample_spread / found.data_spread).mean())
-        gap = abs(found.sample_mean - found.data_mean) / found.data_spread
-        assert found.mean_error == pytest.approx(gap.mean())
+
+
+def test_a_class_is_summed_up_by_the_median_over_the_features_that_vary():
+    data_mean, data_spread = np.zeros(4), np.array([1.0, 2, 4, 0])
+    found = ClassReport((0,), 9, data_mean, np.array([-90.0, 4, 4, 7]), data_spread, np.full(4, 8))
+    assert (found.mean_error, found.spread_ratio) == (2, 4)
 
 
 def test_probes_find_a_nonlinear_leak_and_the_labels_floor():
@@ -66,6 +70,28 @@ def test_disentanglement_tells_aligned_from_mixed_codes():
         < 0.9
         < mixed.informativeness
     )
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        np.arange(2000) < 40,
+        np.where(np.arange(2000) < 60, np.arange(2000) % 3 + 1, 0),
+        np.where(np.arange(2000) < 60, np.arange(2000) / 7, 0),
+    ],
+    ids=["rare", "mostly zero", "mostly zero and continuous"],
+)
+def test_a_perfect_code_of_an_unbalanced_factor_has_a_mig_of_one(factor):
+    noise = np.random.default_rng(0).normal(size=2000)
+    mu = np.stack([factor + 1e-6 * noise, 0 * noise], 1)
+    assert disentanglement(mu, factor[:, None].astype(float), 0).mig == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1, math.pi / 20])
+def test_mig_bins_the_code_and_not_a_discrete_factor(unit):
+    """Twenty bins hold log 20 of the log 40 nats in forty equally frequent values."""
+    factor = unit * (np.arange(400) % 40.0)[:, None]
+    assert disentanglement(factor, factor, 0).mig == pytest.approx(math.log(20) / math.log(40))
 
 
 @pytest.mark.parametrize(

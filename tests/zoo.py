@@ -140,6 +140,10 @@ def assert_same_weights(first, second, tolerance=0.0):
     )
 
 
+def flat_parameters(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach().double()
+
+
 def assert_paths_agree(name, kind, prepare, tolerance=2e-4, **options):
     """`fit` takes that kind of path, and ends where the eager one does.
 
@@ -149,9 +153,13 @@ def assert_paths_agree(name, kind, prepare, tolerance=2e-4, **options):
     for specimen in (fast, eager):
         torch.manual_seed(1)
         prepare(specimen.model)
+    start = flat_parameters(eager.model)
     options = {"beta": lv.linear_beta(2, start=0.1), **options}
     plain = {"fast": False, "capture": None} | ({"autocast": None} if kind == "recorded" else {})
     found, expected = fast.fit(**options), eager.fit(**options | plain)
     assert (found.path.kind, expected.path.kind) == (kind, "eager"), found.path
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
     assert_same_weights(fast.model, eager.model, tolerance)
+    # Half precision's tolerance is more than the weights move, so their movements must agree too.
+    moved, expected_move = (flat_parameters(each.model) - start for each in (fast, eager))
+    assert (moved - expected_move).norm() < 0.2 * expected_move.norm()

@@ -226,7 +226,12 @@ void check(const Adam& p) {
     required(p.first_moments[i]).shape(parameter).array_for(parameter);
     required(p.second_moments[i]).shape(parameter).array_for(parameter);
   }
-  required(p.schedule).elements(2).dtype(DType::f64).contiguous();
+  required(p.schedule).dtype(DType::f64).contiguous();
+  require(p.schedule, p.schedule.numel() >= 2, "must have at least 2 elements");
+  require_length(p.schedule_rows, p.parameters.size());
+  for (const Index row : p.schedule_rows) {
+    require(p.schedule_rows, 0 <= row && row < p.schedule.numel() / 2, "must be rows of schedule");
+  }
 }
 
 void check(const ClassMoments& p) {

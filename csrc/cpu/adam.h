@@ -13,8 +13,8 @@ class AdamUpdate {
   AdamUpdate(const Adam& p, std::size_t tensor)
       : first_(p.first_moments[tensor].as<T>()),
         second_(p.second_moments[tensor].as<T>()),
-        rate_(T(p.schedule.as<double>()[0] * p.rates[tensor])),
-        correction_(T(p.schedule.as<double>()[1])) {}
+        rate_(T(p.schedule.as<double>()[2 * p.schedule_rows[tensor]] * p.rates[tensor])),
+        correction_(T(p.schedule.as<double>()[2 * p.schedule_rows[tensor] + 1])) {}
   explicit operator bool() const { return first_ != nullptr; }
 
   // `parameter` and `grad` point at element `start`.

@@ -20,6 +20,7 @@ void move_update(Adam& from, std::size_t i, Adam& to) {
   };
   move(from.parameters, to.parameters), move(from.grads, to.grads), move(from.rates, to.rates);
   move(from.first_moments, to.first_moments), move(from.second_moments, to.second_moments);
+  move(from.schedule_rows, to.schedule_rows);
 }
 
 // Whether the backward kernel can take Adam's step on this weight. It must be the whole parameter,

@@ -12,15 +12,15 @@ struct Batch {
     void *parameter, *grad, *first, *second;
     Index size;
     double rate;
+    const double* schedule;  // this tensor's row
     DType dtype;
   } tensors[kTensors];
-  const double* schedule;
 };
 
 template <class Stored, class T>
 LV_DEVICE void update(const Batch& p) {
   const auto& t = p.tensors[blockIdx.y];
-  const T rate = T(p.schedule[0] * t.rate), correction = T(p.schedule[1]);
+  const T rate = T(t.schedule[0] * t.rate), correction = T(t.schedule[1]);
   for (Index i = Index(blockIdx.x) * kThreads + threadIdx.x; i < t.size;
        i += Index(gridDim.x) * kThreads) {
     T w = T(static_cast<Stored*>(t.parameter)[i]);
@@ -46,12 +46,15 @@ void launch(const Adam& p, const Place& place) {
     const unsigned count =
         unsigned(least<std::size_t>(Batch::kTensors, p.parameters.size() - first));
     Batch batch{};
-    batch.schedule = p.schedule.as<double>();
     Index largest = 0;
     for (std::size_t i = 0, t = first; i < count; ++i, ++t) {
-      batch.tensors[i] = {p.parameters[t].data,    p.grads[t].data,
-                          p.first_moments[t].data, p.second_moments[t].data,
-                          p.parameters[t].numel(), p.rates[t],
+      batch.tensors[i] = {p.parameters[t].data,
+                          p.grads[t].data,
+                          p.first_moments[t].data,
+                          p.second_moments[t].data,
+                          p.parameters[t].numel(),
+                          p.rates[t],
+                          p.schedule.as<double>() + 2 * p.schedule_rows[t],
                           p.parameters[t].dtype};
       largest = std::max(largest, p.parameters[t].numel());
     }

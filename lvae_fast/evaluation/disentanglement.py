@@ -1,4 +1,8 @@
-"""How cleanly latent coordinates line up with known factors. Every score is from 0 to 1."""
+"""How cleanly latent coordinates line up with known factors. Every score is from 0 to 1.
+
+For discrete factors, MIG is that of disentanglement_lib (Locatello et al. 2019). SAP is its form
+for continuous factors, and DCI has regression forests where it has boosted classifiers.
+"""
 
 import numpy as np
 from scipy.stats import entropy
@@ -11,11 +15,15 @@ _BINS = 20
 
 
 def _binned(column: np.ndarray) -> np.ndarray:
-    """Discrete values as they are, and others by quantile."""
-    values, index = np.unique(column, return_inverse=True)
-    if len(values) <= _BINS:
-        return index
-    return np.digitize(column, np.quantile(column, np.arange(1, _BINS) / _BINS))
+    """Each value's bin, of `_BINS` that are equally wide, as in disentanglement_lib."""
+    return np.digitize(column, np.linspace(column.min(), column.max(), _BINS + 1)[1:-1])
+
+
+def _classes(factor: np.ndarray) -> np.ndarray:
+    """A discrete factor keeps its values, however many or rare. A continuous one is binned."""
+    values, index, counts = np.unique(factor, return_inverse=True, return_counts=True)
+    is_discrete = len(values) <= _BINS or np.median(counts) > 2 or (values == values.round()).all()
+    return index if is_discrete else _binned(factor)
 
 
 def _gap(scores: np.ndarray) -> float:
@@ -33,7 +41,7 @@ def _concentration(importance: np.ndarray) -> float:
 
 
 def disentanglement(mu: np.ndarray, factors: np.ndarray, seed: int) -> Disentanglement:
-    codes, truths = [_binned(c) for c in mu.T], [_binned(f) for f in factors.T]
+    codes, truths = [_binned(c) for c in mu.T], [_classes(f) for f in factors.T]
     information = np.array(
         [[mutual_info_score(c, f) / entropy(np.bincount(f)) for f in truths] for c in codes]
     )

@@ -33,5 +33,6 @@ def load(
             raise ValueError(f"{path} was saved with the built-in {name}, so {name}= is not wanted")
     with torch.random.fork_rng(devices=[]):
         model = MODELS[description["model"]](**description["config"], **networks)
+    model.restore(description)
     files.restore(model, tensors, path, assign=True)
     return model.eval()

@@ -48,8 +48,8 @@ class Batchwise:
         """Whether a batch of these shapes and dtypes has a step, and so has passed the checks."""
         return native.signature(batch) in self._steps
 
-    def run(self, batch: Data, beta: float, schedule: Any, weight: float = 1.0) -> Tensor:
-        """One step, for which `schedule` has one row. Returns the metrics as a new tensor."""
+    def run(self, batch: Data, beta: float, rates: Any, weight: float = 1.0) -> Tensor:
+        """One step, at the one learning rate in `rates`. Returns the metrics as a new tensor."""
         model = self.setup.objective.model
         # A bad label would turn the weights to NaN, and it cannot be seen once it is on a GPU.
         if batch.y is not None and can_read(batch.y) and not native.is_gpu(batch.y):
@@ -64,11 +64,11 @@ class Batchwise:
             if len(self._steps) > _MOST_STEPS:
                 del self._steps[next(iter(self._steps))]
         if isinstance(step, EagerStep):
-            return step.run(batch, beta, schedule, weight)
+            return step.run(batch, beta, rates, weight)
         for target, column in zip(step.data, batch, strict=True):
             if target is not None and column is not None:
                 graphs.copy_into(target, column)
-        step.run(beta, schedule)
+        step.run(beta, rates)
         return step.first_metrics.clone()
 
     @torch.inference_mode(False)

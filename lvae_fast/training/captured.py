@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..ops import graphs, native
-from ..ops.adam import Update
+from ..ops.generators import restored_afterwards
 from ..ops.internals import WatchingMode
 from .objective import Objective
-from .seeds import forked_generators
+from .optimizer import Optimizer
 from .snapshots import Snapshots
 from .sources import Data
 from .step import Path, ReplayedStep
@@ -27,14 +27,14 @@ class CapturedStep(ReplayedStep):
     def __init__(
         self,
         objective: Objective,
-        updates: Sequence[Update],
+        optimizer: Optimizer,
         data: Data,
         tables: Tables,
         reason: str,
         is_static: bool,
     ) -> None:
         """`is_static` says that inspection has found nothing against capturing the model."""
-        super().__init__(objective, updates, data, tables)
+        super().__init__(objective, optimizer, data, tables)
         model, self.path = objective.model, Path("captured", reason)
         self._position = tables.seeds.new_zeros(1)
         self._leaves = self.parameters
@@ -83,7 +83,7 @@ class CapturedStep(ReplayedStep):
         before = Snapshots(self.parameters, [*model.buffers(), *moments], 1)
         before.take()
         try:
-            with forked_generators(model.anchor.device):
+            with restored_afterwards(model.anchor.device):
                 yield
         finally:
             before.restore()

@@ -1,6 +1,7 @@
 """The epochs of a run."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..ops import graphs, native
+from ..ops.generators import Generators
 from .checkpoint import Checkpoint
 from .chunks import ChunkRunner
 from .paths import Setup
 from .progress import Progress
-from .schedules import adam_schedule
-from .seeds import derived_seed, reseed
+from .schedules import learning_rates
+from .seeds import derived_seed
 from .snapshots import Snapshots
 from .sources import Source
 from .survey import validate
@@ -55,6 +57,8 @@ class Epochs:
         self, setup: Setup, source: Source, progress: Progress, rates: tuple[int, float, float]
     ) -> None:
         """`rates` is the run's number of steps, its learning rate and its decay."""
+        self._generators = Generators(0)  # each use starts with a seed of its own
+        setup = setup._replace(objective=setup.objective._replace(generators=self._generators))
         self.objective, self.model = setup.objective, setup.objective.model
         self.source, self.world, self.progress, self.rates = source, source.world, progress, rates
         self.runner, self.bar = ChunkRunner(setup, source), None
@@ -67,6 +71,8 @@ class Epochs:
         """Runs the epochs that are left, one for each beta. `bar` is a tqdm or None."""
         progress, patience, self.bar = self.progress, observers.patience, bar
         is_observed = any(each is not None for each in observers) or self.world.size > 1
+        if progress.is_callback_due and self._call_back(observers):
+            return
         for epoch in range(progress.epoch, len(betas)):
             if patience and progress.epochs_since_best() >= patience:
                 return
@@ -83,21 +89,35 @@ class Epochs:
             self._snapshots.restore()
         return finite
 
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """For a pass outside training. Its noise is always the same, so that epochs compare."""
+        self._seed(derived_seed(self.progress.seed) + self.world.rank)
+        return self._drawing()
+
+    def _seed(self, seed: int) -> None:
+        self._generators.reset(seed, self.model.anchor.device)
+
+    def _drawing(self) -> contextlib.AbstractContextManager[None]:
+        """For calls of the model. Only one that may need torch's global generator borrows it."""
+        return self._generators.lent() if self._may_draw else contextlib.nullcontext()
+
     def _refresh(self) -> None:
         if paths := self.runner.refresh():
+            self._may_draw = paths.may_draw()
             self._ahead = int(native.is_gpu(self.model.anchor))
             # A snapshot is known to be good only once a loss on it was finite.
             self._snapshots = Snapshots(paths.parameters, paths.buffers, 2 + self._ahead)
 
     def _start(self, epoch: int, beta: float) -> None:
         key = derived_seed(self.progress.seed, epoch)
-        reseed(key + 1 + self.world.rank, self.model.anchor.device)
+        self._seed(key + 1 + self.world.rank)
         self._totals[epoch], rows = np.zeros(len(self.model.metric_names) + 1), 0
         for chunk in self.source.chunks(epoch, key, self.runner.chunk_steps):
             first = self.progress.step + sum(len(started.sizes) for started in self._unread)
             self._snapshots.take()
-            schedule = adam_schedule(first, chunk.steps, *self.rates).numpy()
-            metrics, sizes = self.runner.run(chunk, beta, schedule)
+            rates = learning_rates(first, chunk.steps, *self.rates)
+            with self._drawing():
+                metrics, sizes = self.runner.run(chunk, beta, rates)
             self._unread.append(_Started(epoch, graphs.download(metrics), sizes))
             rows += sum(sizes)
             self._read(leave=self._ahead)
@@ -137,24 +157,42 @@ class Epochs:
         if (saver or callback or patience or epoch + 1 == len(betas)) and not self.keep_finite():
             raise _failure("the weights are not finite", epoch)
         if held_out is not None:
-            # With the same noise and beta each time, so that epochs can be compared.
-            reseed(derived_seed(progress.seed) + self.world.rank, model.anchor.device)
-            scores = validate(self.objective, held_out, max(betas))
+            with self.evaluating():  # at one beta throughout, so that epochs can be compared
+                scores = validate(self.objective, held_out, max(betas))
             metrics |= {f"val_{name}": value for name, value in scores.items()}
         metrics["beta"] = betas[epoch]
         progress.finish_epoch(metrics, model if patience else None)
         if self.bar is not None:
             status = f"epoch {epoch + 1}/{len(betas)}, loss {metrics['loss']:.4g}"
             self.bar.set_postfix_str(status, refresh=False)
+        progress.is_callback_due = callback is not None
         if saver:
             saver.write(progress)
-        if callback:
-            if any(self.world.gather(_is_true(callback(epoch, metrics)))):
-                return True
-            if not model.training:  # the callback looked at it in eval() mode
-                model.train()
+        return self._call_back(observers)
+
+    def _call_back(self, observers: Observers) -> bool:
+        """Calls the callback for the last epoch, and returns whether it stops the run.
+
+        The checkpoint is written before it, so that its failure loses no epoch, and again after it,
+        because it may change the model. A run that ended in between calls it again.
+        """
+        model, progress = self.model, self.progress
+        progress.is_callback_due = False
+        if observers.callback is None:
+            return False
+        answer = observers.callback(progress.epoch - 1, progress.last_metrics())
+        stops = any(self.world.gather(_is_true(answer)))
+        if not model.training:  # the callback looked at it in eval() mode
+            model.train()
+        # A callback that stops the run may have frozen everything, and then no step can be made.
+        if not stops or any(p.requires_grad for p in model.parameters()):
             self._refresh()
-        return False
+        progress.drop_best_unless_it_fits(model)
+        if observers.saver:
+            if not self.keep_finite():
+                raise _failure("the callback left weights that are not finite", progress.epoch - 1)
+            observers.saver.write(progress)
+        return stops
 
 
 def _failure(what: str, epoch: int) -> FloatingPointError:

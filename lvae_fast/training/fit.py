@@ -10,14 +10,13 @@ from torch.utils.data import DataLoader
 from ..models.files import PathLike
 from ..models.modes import mode
 from ..ops import checks
-from ..reference.noise import draw_seeds
+from ..ops.generators import fresh_seed
 from . import survey
 from .checkpoint import Checkpoint
 from .epochs import Callback, Epochs, Observers
 from .history import History
 from .paths import Setup
 from .progress import Progress
-from .seeds import derived_seed, forked_generators, reseed
 from .sources import source
 from .world import World
 
@@ -28,9 +27,9 @@ def fit(
     y: Any = None,
     *,
     epochs: int,
-    batch_size: int = 128,
-    lr: float = 1e-3,
-    beta: float | Callable[[int], float] = 1.0,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    beta: float | Callable[[int], float] | None = None,
     seed: int | None = None,
     progress: bool = True,
     mask: Any = None,
@@ -45,7 +44,10 @@ def fit(
     fast: bool = True,
     capture: bool | None = None,
 ) -> History:
-    """Trains a model in place with Adam, on its own device.
+    """Trains a model in place with Adam, on its own device, and leaves it in `eval()` mode.
+
+    `batch_size`, `lr` and `beta` default to the model's `training_defaults`: 128, 1e-3 and 1,
+    unless `for_data` chose others.
 
     Args:
         x: a tensor, array or data frame; or a DataLoader of `x`, `(x, y)` or
@@ -53,7 +55,7 @@ def fit(
         y: a CVAE's conditions or a GuidedVAE's labels.
         batch_size: rows for each process.
         beta: the KL's weight: a number, or a function of the epoch, which counts from 0.
-        seed: fixes the order of the rows and the noise; drawn from torch's generator if None.
+        seed: fixes the rows' order, the noise and dropout; drawn from torch's generator if None.
         mask, size_factor, free_bits: as for the model's `forward`.
         decay: the last share of the steps, over which the learning rate falls to 0.
         validation: held-out data, as a DataLoader or as one batch of it.
@@ -76,9 +78,13 @@ def fit(
     """
     setup = Setup.checked(model, free_bits, autocast, fast, capture)
     model = setup.objective.model
-    epochs, batch_size = checks.count("epochs", epochs, 0), checks.count("batch_size", batch_size)
+    defaults, epochs = model.training_defaults, checks.count("epochs", epochs, 0)
+    batch_size = checks.count(
+        "batch_size", defaults.batch_size if batch_size is None else batch_size
+    )
+    lr = checks.finite("lr", defaults.lr if lr is None else lr, 0)
+    is_default_beta, beta = beta is None, defaults.beta(epochs) if beta is None else beta
     betas = [checks.finite("beta", beta(e) if callable(beta) else beta, 0) for e in range(epochs)]
-    lr = checks.finite("lr", lr, 0)
     seed = None if seed is None else checks.count("seed", seed, -(2**63))
     if not 0 <= decay <= 1:
         raise ValueError(f"decay must be from 0 to 1, not {decay}")
@@ -88,36 +94,36 @@ def fit(
     if loader is not None and not (y is mask is size_factor is None):
         raise ValueError("with a DataLoader, y, mask and size_factor must come in its batches")
 
-    device = model.anchor.device
-    world = World(device)
-    run = Progress(world.first(int(draw_seeds(1)) if seed is None else seed))
+    world = World(model.anchor.device)
+    run = Progress(world.first(fresh_seed() if seed is None else seed))
+    saver = resumed = None
+    if checkpoint is not None:
+        saver = Checkpoint(checkpoint, setup.optimizer, getattr(loader, "generator", None), world)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(forked_generators(device))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(mode(model, training=True))
 
-        reseed(derived_seed(run.seed), device)
         sharing = batch_size, world, fast and world.size == 1
         data = source(model, (x, y, mask, size_factor) if loader is None else loader, *sharing)
         found = survey.Survey(model, data)
         held_out = None if validation is None else source(model, validation, *sharing)
         if held_out is not None:
             survey.Survey(model, held_out, "validation")
-        saver = resumed = None
-        if checkpoint is not None:
+        if saver is not None:
             settings = {
                 "number of rows": found.rows,
                 "data checksum": world.first(found.checksum),
                 "number of batches": found.steps,
                 "batch_size": batch_size * world.size if loader is None else loader.batch_size,
                 "lr": lr,
+                "decay": float(decay),
                 "free_bits": setup.objective.free_bits,
                 "use of validation data": validation is not None,
+                "use of patience": patience is not None,
             }
-            saver = Checkpoint(
-                checkpoint, setup.optimizer, settings, getattr(loader, "generator", None), world
+            resumed = saver.resume(
+                settings, betas, is_default_beta, None if seed is None else run.seed
             )
-            resumed = saver.resume(None if seed is None else run.seed)
         if resumed is None:
             found.set_statistics()
         run = resumed or run
@@ -139,9 +145,9 @@ def fit(
         if patience and run.best:
             model.load_state_dict(run.best)
         if run.epoch:
-            reseed(derived_seed(run.seed), device)
-            survey.finish(model, data)
-        world.gather(None)  # no process goes on before the checkpoint is written
+            with loop.evaluating():
+                survey.finish(model, data)
+    model.eval()
     history, counts = History(run.history), loop.runner.counts
     history.path = max(counts, key=counts.__getitem__, default=None)
     return history

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..models.core import Autoencoder
-from ..ops import checks
+from ..ops import checks, graphs
+from ..ops.generators import Generators
+from ..reference.noise import draw_seed
 from .sources import Data
 
 
@@ -17,6 +19,7 @@ class Objective(NamedTuple):
     model: Autoencoder
     free_bits: float
     autocast: torch.dtype | None
+    generators: Generators | None = None  # the run's own, if it has any
 
     @staticmethod
     def checked(module: nn.Module, free_bits: float, autocast: torch.dtype | None) -> "Objective":
@@ -28,6 +31,12 @@ class Objective(NamedTuple):
             raise ValueError(f"autocast must be torch.bfloat16 or None, not {autocast}")
         return Objective(model, checks.finite("free_bits", free_bits, 0), autocast)
 
+    @property
+    def generator(self) -> torch.Generator | None:
+        """Where the noise's seeds come from now. None stands for torch's global generator."""
+        own = self.generators
+        return None if own is None or own.is_lent else own.cpu
+
     def __call__(
         self,
         module: Callable[..., Any],
@@ -38,6 +47,8 @@ class Objective(NamedTuple):
         """The model's metrics, of which the loss is the first. `module` calls the model."""
         model = self.model
         is_ours = getattr(model.forward, "__func__", None) is Autoencoder.forward
+        if seed is None and (generator := self.generator) is not None:
+            seed = graphs.to_device(draw_seed(generator.device, generator), model.anchor.device)
         # Only what is in use is passed, so that a subclass's forward need not know the rest.
         given = {
             "mask": batch.mask,

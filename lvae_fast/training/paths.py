@@ -16,6 +16,7 @@ from .inspection import OUR_MODULES, Inspection
 from .objective import Objective
 from .optimizer import Optimizer
 from .recorded import RecordedStep
+from .seeds import may_draw
 from .sources import Data
 from .step import ReplayedStep
 from .tables import Tables
@@ -57,7 +58,7 @@ class Paths:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.model = setup, setup.objective.model
-        self.updates = setup.optimizer.updates()
+        setup.optimizer.refresh()
         self.on_gpu = native.is_gpu(self.model.anchor)
         self._modules = list(self.model.modules())
         self.parameters, self.buffers = list(self.model.parameters()), list(self.model.buffers())
@@ -70,7 +71,7 @@ class Paths:
         self._take_fingerprint()
 
     def eager(self, reason: str) -> EagerStep:
-        return EagerStep(self.setup.objective, self.updates, self.setup.module, reason)
+        return EagerStep(self.setup.objective, self.setup.optimizer, self.setup.module, reason)
 
     def step(self, data: Data, batch_size: int, steps: int) -> ReplayedStep | EagerStep:
         """For runs of up to `steps` batches of `data`, which is on the model's device."""
@@ -79,7 +80,8 @@ class Paths:
             return self.eager(self.only_eager)
         if not native.is_plain(like, *data.columns()) or data.x.ndim > MAX_AXES:
             return self.eager("the kernels cannot read the data where it is")
-        arguments = self.setup.objective, self.updates, data, Tables(like, steps, batch_size)
+        tables = Tables(like, steps, batch_size, len(self.setup.optimizer.updates))
+        arguments = self.setup.objective, self.setup.optimizer, data, tables
         if not (reason := self.not_recorded):
             try:
                 return RecordedStep(*arguments)
@@ -94,6 +96,10 @@ class Paths:
             return self.eager(f"{reason}, and capturing it failed: {cause}")
         finally:
             self._take_fingerprint()  # the model's Python has run
+
+    def may_draw(self) -> bool:
+        """Whether the model may use torch's global generator, though it is given a seed."""
+        return any(map(may_draw, self._modules)) or self._has_hooks()
 
     def _take_fingerprint(self) -> None:
         names = self._inspection.names if self._inspection else []

@@ -1,7 +1,5 @@
 """The step as a program of native kernels, on the CPU or a GPU."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from ..ops.adam import Update
 from ..ops.batches import gather
 from ..ops.program import Program
 from .objective import Objective
+from .optimizer import Optimizer
 from .recorder import Recorder
 from .sources import Data
 from .step import Path, ReplayedStep
@@ -21,10 +20,10 @@ class RecordedStep(ReplayedStep):
     path = Path("recorded", "the model has only lvae_fast's own layers")
 
     def __init__(
-        self, objective: Objective, updates: Sequence[Update], data: Data, tables: Tables
+        self, objective: Objective, optimizer: Optimizer, data: Data, tables: Tables
     ) -> None:
         # The program stands in for autocast with products of reduced precision.
-        super().__init__(objective._replace(autocast=None), updates, data, tables)
+        super().__init__(objective._replace(autocast=None), optimizer, data, tables)
         model, self._recorder = objective.model, Recorder()
         with self._recorder, torch.autograd.set_multithreading_enabled(False):
             outputs = self.train_on_slots()

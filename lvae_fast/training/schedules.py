@@ -1,11 +1,8 @@
 """How beta and the learning rate change over a run."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..ops import checks
 
@@ -24,15 +21,7 @@ def cyclical_beta(period: int, end: float = 1.0, ramp: float = 0.5) -> Callable[
     return lambda epoch: end * min(epoch % period / (ramp * period), 1.0)
 
 
-def adam_rates(step: Any, lr: Any) -> tuple[Any, Any]:
-    """A row of `ops.adam`'s schedule, for numbers or arrays. Steps count from 1."""
-    return lr / (1 - 0.9**step), (1 - 0.999**step) ** -0.5
-
-
-def adam_schedule(first: int, count: int, total: int, lr: float, decay: float) -> Tensor:
-    """`ops.adam`'s schedule for `count` steps; lr falls to 0 over the last `decay` of `total`."""
-    step = np.arange(first + 1, first + count + 1, dtype=np.float64)
-    rate = lr * np.minimum(np.maximum(total + 1 - step, 0) / max(decay * total, 1), 1)
-    table = np.empty((count, 2))
-    table[:, 0], table[:, 1] = adam_rates(step, rate)
-    return torch.from_numpy(table)
+def learning_rates(first: int, count: int, total: int, lr: float, decay: float) -> np.ndarray:
+    """For `count` steps after the `first`. They fall to 0 over the last `decay` of `total`."""
+    left = np.maximum(total - np.arange(first, first + count, dtype=np.float64), 0)
+    return lr * np.minimum(left / max(decay * total, 1), 1)

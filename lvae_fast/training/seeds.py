@@ -1,9 +1,20 @@
-"""Seeding torch's generators for a run, and giving them back."""
-
-from contextlib import AbstractContextManager
+"""The seeds of a run's parts, and whether a model draws random numbers that no seed reaches."""
 
 import numpy as np
-import torch
+from torch import nn
+
+from ..layers import ReparameterizeKL
+from .inspection import OUR_MODULES
+
+# The files of torch.nn whose layers are deterministic, but for the two classes below.
+_TORCH_LAYERS = {
+    f"torch.nn.modules.{name}"
+    for name in (
+        *("activation", "batchnorm", "container", "conv", "flatten", "instancenorm", "linear"),
+        *("normalization", "padding", "pixelshuffle", "sparse", "upsampling"),
+    )
+}
+_RANDOM = {nn.RReLU, nn.MultiheadAttention, ReparameterizeKL}
 
 
 def derived_seed(*parts: int) -> int:
@@ -12,14 +23,7 @@ def derived_seed(*parts: int) -> int:
     return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
 
-def reseed(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device.type != "cpu":
-        torch.manual_seed(seed)
-
-
-def forked_generators(device: torch.device) -> AbstractContextManager[None]:
-    """Afterwards, the CPU's generator and a GPU's are as they were."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+def may_draw(module: nn.Module) -> bool:
+    """Whether the module's own `forward` may use torch's global generator, as dropout does."""
+    kind = type(module)
+    return kind in _RANDOM or not (kind in OUR_MODULES or kind.__module__ in _TORCH_LAYERS)

@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 from ..ops.adam import Update, adam
 from ..ops.program import Link
 from .objective import Objective
+from .optimizer import Optimizer
 from .sources import Data
 from .tables import Tables
 
@@ -29,9 +30,10 @@ class Step:
 
     path: Path
 
-    def __init__(self, objective: Objective, updates: Sequence[Update]) -> None:
-        self.objective, self.updates = objective, updates
-        self.parameters: list[Tensor] = [update.parameter for update in updates]
+    def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
+        self.objective, self.optimizer, self.updates = objective, optimizer, optimizer.updates
+        self.made: list[Update] = []  # the updates whose parameters got a gradient
+        self.parameters: list[Tensor] = [update.parameter for update in self.updates]
         self.module: Any = objective.model
 
     def train(
@@ -40,12 +42,9 @@ class Step:
         """Returns the metrics, from before the update."""
         metrics = self.objective(self.module, batch, beta, seed)
         pairs = zip(self.updates, self.gradients(metrics[0]), strict=True)
-        updates = [
-            Update(parameter, grad, first, second, rate)
-            for (parameter, _, first, second, rate), grad in pairs
-            if grad is not None
-        ]
+        updates = [Update(u.parameter, grad, *u[2:]) for u, grad in pairs if grad is not None]
         self.update(updates, schedule)
+        self.made = [self.updates[update.row] for update in updates]  # without their gradients
         return metrics
 
     def gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
@@ -62,9 +61,9 @@ class ReplayedStep(Step):
     """
 
     def __init__(
-        self, objective: Objective, updates: Sequence[Update], data: Data, tables: Tables
+        self, objective: Objective, optimizer: Optimizer, data: Data, tables: Tables
     ) -> None:
-        super().__init__(objective, updates)
+        super().__init__(objective, optimizer)
         self.data, self.tables = data, tables
         self.inputs = [
             Link(table, table.new_zeros(table.shape[1:]))
@@ -80,11 +79,14 @@ class ReplayedStep(Step):
         pairs = zip(self.metrics.unbind(), metrics, strict=True)
         return [Link(table, metric.detach()) for table, metric in pairs]
 
-    def run(self, beta: float, schedule: Any, rows: Tensor | None = None) -> None:
-        """Runs a step for each row of `schedule`, and fills that many columns of `metrics`."""
-        self.tables.fill(beta, schedule, rows)
+    def run(self, beta: float, rates: Any, rows: Tensor | None = None) -> None:
+        """Runs a step for each learning rate, and fills that many columns of `metrics`."""
+        steps = len(rates)
+        self.tables.draw_seeds(steps, self.objective.generator)
+        self.tables.fill(steps, beta, self.optimizer.schedule(rates), rows)
         increment_version(self.parameters)
-        self.replay(len(schedule))
+        self.optimizer.count(self.made, steps)
+        self.replay(steps)
 
     def gather(self, rows: Tensor) -> Data:
         raise NotImplementedError

@@ -8,24 +8,24 @@ from torch import Tensor
 
 from ..ops import graphs, native
 from ..reference.common import precision
-from ..reference.noise import redraw_seeds
+from ..reference.noise import _SEEDS
 
 
 class Tables:
-    """Adam's schedule, the noise's seeds and the batches' rows; and one beta for all the steps.
+    """Adam's schedules, the noise's seeds and the batches' rows; and one beta for all the steps.
 
     They share a block of memory, so that a GPU gets them in one copy. The rows start as 0, 1, 2...
     """
 
-    def __init__(self, like: Tensor, steps: int, batch_size: int) -> None:
+    def __init__(self, like: Tensor, steps: int, batch_size: int, updates: int) -> None:
         # Lengths in words of eight bytes. Even ones keep every table aligned for vector loads.
-        lengths = [2, 2 * steps, steps + steps % 2, steps * batch_size]
+        lengths = [2, 2 * steps * updates, steps + steps % 2, steps * batch_size]
 
         def tables_in(block: Tensor) -> list[Tensor]:
             beta, schedule, seeds, rows = block.split_with_sizes(lengths)
             return [
                 beta.view(precision(like))[0],
-                schedule.view(torch.float64).view(steps, 2),
+                schedule.view(torch.float64).view(steps, updates, 2),
                 seeds[:steps],
                 rows.view(steps, batch_size),
             ]
@@ -41,14 +41,14 @@ class Tables:
         self.beta, self.schedule, self.seeds, self.rows = tables_in(self._block)
         self._all_but_rows = self._block[: sum(lengths[:3])], self._host[: sum(lengths[:3])]
 
-    def fill(
-        self, beta: float, schedule: Any, rows: Tensor | None = None, draw_seeds: bool = True
-    ) -> None:
-        """Sets up as many steps as `schedule` has rows, and draws their seeds on the CPU."""
-        steps = len(schedule)
+    def draw_seeds(self, steps: int, generator: torch.Generator | None) -> None:
+        """On the CPU, for the next `fill`. None stands for torch's global generator."""
+        seeds = self._seeds if steps == len(self._schedule) else self._seeds[:steps]
+        seeds.random_(_SEEDS, generator=generator)
+
+    def fill(self, steps: int, beta: float, schedule: Any, rows: Tensor | None = None) -> None:
+        """Sets up the first `steps` steps, and sends the tables to the device."""
         self._beta[()], self._schedule[:steps] = beta, schedule
-        if draw_seeds:
-            redraw_seeds(self._seeds if steps == len(self._schedule) else self._seeds[:steps])
         if rows is not None:
             self._rows[:steps] = rows.numpy()
         if self._block is not self._host:

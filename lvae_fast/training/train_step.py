@@ -1,5 +1,6 @@
 """`TrainStep`: `fit`'s step, for a loop of your own."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from ..ops import checks
 from .batchwise import Batchwise
 from .paths import Setup
-from .schedules import adam_rates
 from .sources import Data
 from .step import Path
 
@@ -26,14 +26,15 @@ class TrainStep:
     data. The batch size may vary, and the model may be changed between calls.
 
     Args:
-        lr: the learning rate of calls that give none. The attribute `lr` may be changed.
+        lr: the learning rate of calls that give none; by default that of the
+            model's `training_defaults`. The attribute `lr` may be changed.
         free_bits, autocast, fast, capture: as for `fit`.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 1e-3,
+        lr: float | None = None,
         *,
         free_bits: float = 0.0,
         autocast: torch.dtype | None = None,
@@ -41,6 +42,7 @@ class TrainStep:
         capture: bool | None = None,
     ) -> None:
         setup = Setup.checked(model, free_bits, autocast, fast, capture)
+        lr = setup.objective.model.training_defaults.lr if lr is None else lr
         self.lr, self._count = checks.finite("lr", lr, 0), 0
         self._model, self._optimizer = setup.objective.model, setup.optimizer
         self._steps = Batchwise(setup)
@@ -70,26 +72,30 @@ class TrainStep:
             tensors on the model's device, which later steps leave alone.
         """
         beta = checks.finite("beta", beta, 0)
-        rates = adam_rates(self._count + 1, checks.finite("lr", self.lr if lr is None else lr, 0))
+        lr = checks.finite("lr", self.lr if lr is None else lr, 0)
         batch, steps = Data(x, y, mask, size_factor), self._steps
         steps.refresh()
         if not steps.has_seen(batch):
             batch = self._checked(batch)
-        metrics = steps.run(batch, beta, (rates,))
+        metrics = steps.run(batch, beta, (lr,))
         self._count += 1
         return dict(zip(self._model.metric_names, metrics.unbind(), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the number of steps, `lr` and Adam's moments. The weights are the model's."""
-        moments = {name: t.clone() for name, t in self._optimizer.moments.items()}
-        return {"steps": self._count, "lr": self.lr, "moments": moments}
+        """A copy of the number of steps, `lr` and Adam's state. The weights are the model's.
+
+        "moments" has each parameter's two, and "counts" the number of steps that it has taken.
+        """
+        moments, counts = copy.deepcopy(self._optimizer.state)
+        return {"steps": self._count, "lr": self.lr, "moments": moments, "counts": counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes all of a `state_dict`, in the model's precision, or raises and takes none of it."""
-        if not isinstance(state, Mapping) or set(state) != {"steps", "lr", "moments"}:
+        if not isinstance(state, Mapping) or set(state) - {"counts"} != {"steps", "lr", "moments"}:
             raise ValueError("state must be a TrainStep's state_dict, with steps, lr and moments")
         count, lr = checks.count("steps", state["steps"], 0), checks.finite("lr", state["lr"], 0)
-        self._optimizer.moments = self._optimizer.checked(state["moments"], "state")
+        counts = state.get("counts", dict.fromkeys(state["moments"], count))
+        self._optimizer.state = self._optimizer.checked(state["moments"], counts, "state")
         self._count, self.lr = count, lr
         self._steps.forget()
 

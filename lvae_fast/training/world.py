@@ -1,6 +1,9 @@
 """The processes that train together. Alone, every method is trivial."""
 
+import atexit
+import contextlib
 import os
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +23,8 @@ class World:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             dist.init_process_group(dist.get_default_backend_for_device(device))
+            atexit.register(_close_group)
+        self._device = device
         active = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if active else (0, 1)
 
@@ -27,15 +32,29 @@ class World:
         """Every process's value, by rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            with self._on_own_device():
+                dist.all_gather_object(values, value)
         return values
 
     def first(self, value: Value) -> Value:
         """Rank 0's value."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values)
+            with self._on_own_device():
+                dist.broadcast_object_list(values)
         return values[0]
+
+    def on_first(self, function: Callable[[], Value]) -> Value:
+        """Calls the function on rank 0. Every process gets its result, or raises its error."""
+        outcome: Any = None
+        try:
+            outcome = function() if self.rank == 0 else None
+        except Exception as error:
+            self.first(error)
+            raise
+        if isinstance(outcome := self.first(outcome), Exception):
+            raise outcome
+        return outcome
 
     def total(self, value: Any) -> Any:
         first, *rest = self.gather(value)
@@ -59,3 +78,14 @@ class World:
     def share(self, n: int) -> slice:
         """This process's part of `range(n)`."""
         return slice(n * self.rank // self.size, n * (self.rank + 1) // self.size)
+
+    def _on_own_device(self) -> contextlib.AbstractContextManager[Any]:
+        """NCCL sends objects through the current GPU, which is 0 unless the user has set it."""
+        is_cuda = self._device.type == "cuda"
+        return torch.cuda.device(self._device) if is_cuda else contextlib.nullcontext()
+
+
+def _close_group() -> None:
+    """The group's threads abort the process if they are still at work when Python shuts down."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

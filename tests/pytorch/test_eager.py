@@ -1,5 +1,6 @@
 """Every op and layer under PyTorch's eager features, against the reference."""
 
+import contextlib
 import copy
 import pickle
 import sys
@@ -254,34 +255,35 @@ def test_subclasses_and_zero_tensors(case):
     assert not torch.autograd.grad(outputs, x, zeros)[0].clone().any()
 
 
-def test_a_device_with_no_kernel_runs_the_reference(case, monkeypatch):
-    class Elsewhere(torch.Tensor):
-        is_cpu = is_cuda = False
+class Names(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
 
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(str(func))
+        return func(*args, **kwargs or {})
+
+
+def test_a_device_with_no_kernel_runs_the_reference(case, monkeypatch):
+    """Even under a dispatch mode, where the CPU and CUDA get the registered op."""
     inputs = case.inputs()
-    expected = case(*inputs)
+    expected = [(y.shape, y.dtype, "meta") for y in case(*inputs)]
+    case, inputs = case.to("meta"), [x.to("meta") for x in inputs]
     monkeypatch.setattr(native, "call", None)
-    assert_close(
-        tuple(
-            y.as_subclass(torch.Tensor) for y in case(*(x.as_subclass(Elsewhere) for x in inputs))
-        ),
-        expected,
-    )
+    for mode in (contextlib.nullcontext(), names := Names()):
+        with mode:
+            assert [(y.shape, y.dtype, y.device.type) for y in case(*inputs)] == expected
+    assert {name.split(".")[0] for name in names.seen} <= {"aten", "prim", "prims"}
 
 
 def test_a_dispatch_mode_sees_the_registered_op():
-    class Names(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            names.append(str(func))
-            return func(*args, **kwargs or {})
-
-    names, case = [], CASES["Guidance"]()
+    case = CASES["Guidance"]()
     inputs = case.inputs()
-    with Names():
+    with Names() as names:
         ours = both_ways(case, inputs)
-    assert {"lvae_fast.guidance_loss.default", "lvae_fast.guidance_loss_backward.default"} <= set(
-        names
-    )
+    ops = {"lvae_fast.guidance_loss.default", "lvae_fast.guidance_loss_backward.default"}
+    assert ops <= names.seen
     assert_close(ours, both_ways(case, inputs))
 
 

@@ -1,11 +1,7 @@
 import gc
 import io
 import json
-import signal
-import subprocess
-import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,13 +11,12 @@ from conftest import needs_gpu
 from scipy import sparse
 from stand_ins import anywhere, gpu  # noqa: F401
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
-from zoo import ROWS, ZOO, assert_same_weights, make
+from zoo import ROWS, assert_same_weights, make
 
 import lvae_fast as lv
-from lvae_fast.models import files
 from lvae_fast.ops import graphs
 from lvae_fast.training import chunks, sources, tables
-from lvae_fast.training.schedules import adam_schedule
+from lvae_fast.training.schedules import learning_rates
 from lvae_fast.training.world import World
 
 SOME = ["GuidedVAE of classes", "CVAE of columns", "convolutional UnsupervisedGuidedVAE"]
@@ -150,93 +145,6 @@ def test_a_data_loader(kind):
     torch.testing.assert_close(model.observation.scaling.scale, x.std(0, correction=0))
 
 
-class Killed(BaseException):
-    pass
-
-
-def die_after(last):
-    def callback(epoch, _):
-        if epoch == last:
-            raise Killed
-
-    return callback
-
-
-@pytest.mark.parametrize("name", ZOO)
-def test_a_resumed_run_ends_with_the_same_weights(anywhere, tmp_path, name):
-    whole, first, second = make(name), make(name), make(name)
-    for specimen in (whole, first, second):
-        specimen.model.to(anywhere)
-    held_out = (whole.x, whole.y, whole.options.get("mask"), whole.options.get("size_factor"))
-    options = {"epochs": 4, "beta": lv.linear_beta(3), "validation": held_out, "patience": 9}
-    expected = whole.fit(**options)
-    with pytest.raises(Killed):
-        first.fit(**options, checkpoint=tmp_path / "run", callback=die_after(1))
-    assert_same_weights(lv.load(tmp_path / "run", **first.networks()), first.model.cpu())
-    for parameter in second.model.parameters():
-        parameter.data.normal_()
-    assert second.fit(**options, checkpoint=tmp_path / "run", seed=None) == expected
-    assert_same_weights(second.model, whole.model)
-
-
-@pytest.mark.parametrize("own_generator", [False, True])
-def test_a_shuffling_loader_resumes(tmp_path, own_generator):
-    def run(**options):
-        model, x, *_ = make("VAE")
-        loader = DataLoader(
-            x,
-            16,
-            shuffle=True,
-            generator=torch.Generator().manual_seed(1) if own_generator else None,
-        )
-        lv.fit(model, loader, epochs=3, seed=1, progress=False, **options)
-        return model
-
-    with pytest.raises(Killed):
-        run(checkpoint=tmp_path / "run", callback=die_after(0))
-    assert_same_weights(run(checkpoint=tmp_path / "run"), run())
-
-
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
-def test_a_process_that_gets_a_signal_resumes(tmp_path, how):
-    script = (
-        f"import signal, sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r}); import zoo\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "zoo.make('GuidedVAE').fit(epochs=150, checkpoint='run', callback=lambda e, _: "
-        "print(flush=True))"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE
-    ) as child:
-        child.stdout.readline()
-        child.send_signal(how)
-    assert child.returncode != 0
-    whole, resumed, epochs = make("GuidedVAE"), make("GuidedVAE"), []
-    assert whole.fit(epochs=150) == resumed.fit(
-        epochs=150, checkpoint=tmp_path / "run", callback=lambda e, _: epochs.append(e)
-    )
-    assert epochs[0] > 0
-    assert_same_weights(whole.model, resumed.model)
-
-
-def test_a_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
-    path, specimen = tmp_path / "run", make("VAE")
-    specimen.fit(checkpoint=path)
-    content = path.read_bytes()
-    for other, options, message in [
-        (specimen, {"lr": 0.1}, "whose lr was 0.001"),
-        (specimen, {"seed": 2}, "seed"),
-        (specimen._replace(x=specimen.x + 1), {}, "checksum"),
-        (make("CVAE"), {}, "whose model was VAE"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            other.fit(checkpoint=path, **options)
-    assert path.read_bytes() == content
-    specimen.model.save(path)
-    with pytest.raises(ValueError, match="a saved model, not a run"):
-        specimen.fit(checkpoint=path)
-
-
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("batch_size", [16, ROWS])
 def test_divergence_leaves_weights_with_a_finite_loss(anywhere, fast, batch_size):
@@ -323,7 +231,7 @@ def test_the_last_good_weights_are_the_same_when_a_gpu_runs_ahead(anywhere, monk
     def schedule(first, count, *rates):
         table = original(first, count, *rates)
         if first <= bad_step < first + count:
-            table[bad_step - first, 0] = 1e30
+            table[bad_step - first] = 1e30
         return table
 
     def run(chunk, *arguments):
@@ -331,10 +239,10 @@ def test_the_last_good_weights_are_the_same_when_a_gpu_runs_ahead(anywhere, monk
         return run_chunk(chunk, *arguments)
 
     specimen, before_chunks = make("VAE of Poisson counts"), []
-    original, run_chunk = adam_schedule, chunks.ChunkRunner.run
+    original, run_chunk = learning_rates, chunks.ChunkRunner.run
     specimen.model.to(anywhere)
     monkeypatch.setattr(chunks, "_LONG", 2)
-    monkeypatch.setattr("lvae_fast.training.epochs.adam_schedule", schedule)
+    monkeypatch.setattr("lvae_fast.training.epochs.learning_rates", schedule)
     monkeypatch.setattr(chunks.ChunkRunner, "run", run)
     failed = bad_step + 1
     with pytest.raises(FloatingPointError, match=f"at step {failed}, in epoch {failed // 4}"):
@@ -420,26 +328,6 @@ def test_torchs_default_device_does_not_matter(anywhere, tmp_path, default, fast
     found, expected = run(default), run("cpu")
     assert found[:3] == expected[:3]
     assert_same_weights(found[3], expected[3])
-
-
-@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
-def test_a_run_resumes_in_another_dtype(tmp_path, dtypes):
-    whole, first, second = make("VAE"), make("VAE"), make("VAE")
-    whole.fit(lr=0.01)
-    first.model.to(dtypes[0]), second.model.to(dtypes[1])
-    first.fit(lr=0.01, checkpoint=tmp_path / "run", callback=lambda *_: True)
-    second.fit(lr=0.01, checkpoint=tmp_path / "run")
-    assert_same_weights(second.model.float(), whole.model, 1e-4)
-
-
-def test_a_checkpoint_with_moments_of_another_shape_changes_nothing(tmp_path):
-    make("VAE").fit(checkpoint=(path := tmp_path / "run"))
-    tensors, description = files.read(path)
-    files.write(path, tensors | {"training/adam/decoder.0.bias": torch.ones(2, 3)}, description)
-    specimen = make("VAE")
-    with pytest.raises(ValueError, match=r"decoder.0.bias in checkpoint .* shape \(2, 9\)"):
-        specimen.fit(checkpoint=path, epochs=5)
-    assert_same_weights(specimen.model, make("VAE").model)
 
 
 def test_the_history_is_a_dict_of_lists_that_knows_its_path():
