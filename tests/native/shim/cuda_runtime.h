@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <typeinfo>
 
 #define __host__
 #define __device__
@@ -62,12 +63,16 @@ struct cudaLaunchConfig_t {
 
 namespace shim {
 cudaError_t allow_shared(const void* kernel, int bytes);
-cudaError_t launch(const cudaLaunchConfig_t&, const void* kernel,
+cudaError_t launch(const cudaLaunchConfig_t&, const void* kernel, const std::type_info& arguments,
                    const std::function<void()>& body);
 double shuffle(double value, unsigned source_lane);
 // PTX's mma.m16n8k8 on TF32, which drops the last 13 bits of each factor.
 void mma(float (&sum)[4], const float (&a)[4], const float (&b)[2]);
 int architecture();
+// The approximate instructions. Each errs by about as much as CUDA's manuals allow it to.
+float reciprocal(float x);
+float rough_log(float x);
+void rough_sincos(float angle, float* sine, float* cosine);
 }  // namespace shim
 
 // Device 0 is an H100, device 1 a T4 (sm_75) and device 3 an A100. Device 2 has an old driver.
@@ -95,7 +100,8 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Arguments), int, int bytes) {
 template <class Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
                                const Arguments& arguments) {
-  return shim::launch(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(arguments); });
+  return shim::launch(*config, reinterpret_cast<const void*>(kernel), typeid(Arguments),
+                      [&] { kernel(arguments); });
 }
 
 void __syncthreads();
@@ -118,3 +124,5 @@ void sincospi(T x, T* sine, T* cosine) {
   *sine = T(std::sin(angle)), *cosine = T(std::cos(angle));
 }
 #define sincospif sincospi<float>
+#define __logf shim::rough_log
+#define __sincosf shim::rough_sincos

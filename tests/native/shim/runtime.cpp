@@ -1,5 +1,6 @@
 // The shim's scheduler. It is compiled without instrumentation, and tells the sanitizers what it
 // does: to TSan, each fiber is a thread that is ordered by __syncthreads and by nothing else.
+#include <cxxabi.h>
 #include <sanitizer/asan_interface.h>
 #include <sanitizer/tsan_interface.h>
 #include <ucontext.h>
@@ -10,6 +11,8 @@
 #include <cstring>
 #include <map>
 #include <random>
+#include <string>
+#include <vector>
 
 #include "cuda_runtime.h"
 
@@ -167,6 +170,16 @@ void run_block(unsigned threads) {
   acquire(&end_token);
 }
 
+// 1 or -1, as a fixed but irregular function of x.
+double sign_of_error(float x) { return __float_as_uint(x) * 0x9E3779B9u >> 31 ? 1 : -1; }
+
+struct Launch {
+  const std::type_info* arguments;
+  unsigned blocks;
+};
+constexpr std::size_t kMostLaunches = 1024;
+std::vector<Launch> launches;
+
 }  // namespace
 
 void __syncthreads() {
@@ -192,6 +205,38 @@ void shim::mma(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
   for (int i = 0; i < 4; ++i) sum[i] = fiber.sum[i];
 }
 
+// rcp.approx.ftz gives either neighbour of the true value, and takes denormals for zero.
+float shim::reciprocal(float x) {
+  const auto flushed = [](float y) { return std::fabs(y) < 0x1p-126f ? y * 0 : y; };
+  return flushed(float(1 / double(flushed(x)) * (1 + sign_of_error(x) * 0x1.Fp-26)));
+}
+
+float shim::rough_log(float x) {
+  const double exact = std::log(double(x));
+  if (!std::isfinite(exact)) return float(exact);
+  const double error = x >= 0.5f && x <= 2 ? 3.4e-7 : std::ldexp(2.5, std::ilogb(exact) - 23);
+  return float(exact + sign_of_error(x) * error);
+}
+
+void shim::rough_sincos(float angle, float* sine, float* cosine) {
+  const double error = std::fabs(angle) <= float(M_PI) ? 4.2e-7 : NAN;
+  *sine = float(std::sin(double(angle)) + sign_of_error(angle) * error);
+  *cosine = float(std::cos(double(angle)) + sign_of_error(-angle) * error);
+}
+
+// For ctypes: a line for each launch since the last call, with its blocks and its argument's type.
+extern "C" __attribute__((visibility("default"))) const char* shim_take_launches() {
+  static std::string text;
+  text.clear();
+  for (const Launch& launch : launches) {
+    char* const name = abi::__cxa_demangle(launch.arguments->name(), nullptr, nullptr, nullptr);
+    text += std::to_string(launch.blocks) + " " + (name ? name : launch.arguments->name()) + "\n";
+    std::free(name);
+  }
+  launches.clear();
+  return text.c_str();
+}
+
 int shim::architecture() { return kDevices[current_device].architecture; }
 
 cudaError_t cudaSetDevice(int device) {
@@ -215,7 +260,7 @@ cudaError_t shim::allow_shared(const void* kernel, int bytes) {
 }
 
 cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel,
-                         const std::function<void()>& run) {
+                         const std::type_info& arguments, const std::function<void()>& run) {
   const dim3 grid = gridDim = config.gridDim;
   const unsigned threads = config.blockDim.x;
   const std::size_t shared = config.dynamicSmemBytes;
@@ -223,6 +268,7 @@ cudaError_t shim::launch(const cudaLaunchConfig_t& config, const void* kernel,
       threads > kMostThreads || int(shared) > std::max(48 * 1024, allowed_shared[kernel])) {
     return cudaErrorInvalidConfiguration;
   }
+  if (launches.size() < kMostLaunches) launches.push_back({&arguments, grid.x * grid.y});
   prepare_fibers();
   body = &run;
   // In no fixed order, so that a block that needs another's results gets stale ones.
