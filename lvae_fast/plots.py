@@ -13,10 +13,14 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from .data import Attributes, Labels, Schema
+from .data.containers import container, is_pandas, take
+from .data.names import row_positions
+from .data.reading import first_rows
 from .models import CVAE, VAE, GuidedVAE
-from .models.batch import on_device
 from .models.core import Autoencoder
 from .ops import checks
+from .ops.arrays import is_frame
 
 _MOST_POINTS = 3000
 
@@ -27,6 +31,25 @@ def _figure(into: Any, width: float, height: float) -> Any:
 
 def _array(values: Any) -> np.ndarray:
     return checks.data("the data", values).detach().cpu().double().numpy()
+
+
+def _seen(model: Autoencoder, x: Any, rows: int | None = None) -> Tensor:
+    """The first rows of the user's data, or of the model's results, as the model sees them."""
+    chunks, left = [], math.inf if rows is None else rows
+    for data, _ in Schema(model.schema.x).open(x).chunks():
+        chunks.append(data.x)
+        if (left := left - len(data.x)) <= 0:
+            break
+    return torch.cat(chunks)[:rows]
+
+
+def _colors(color: Any) -> tuple[np.ndarray, Sequence[Any] | None]:
+    """The first column as real values or class indices, and in that case the classes."""
+    color = container("color", color)
+    color = color.iloc[:, 0] if is_frame(color) else color
+    color = color if len(color.shape) == 1 else color.reshape(color.shape[0], -1)[:, 0]
+    form = Labels.of(color)
+    return _array(form.encode("color", color)).reshape(-1), form.columns[0].classes
 
 
 def training_curves(history: Mapping[str, Sequence[float]], *, into: Any = None) -> Figure:
@@ -54,16 +77,25 @@ def points(
     axes, shown = figure.subplots(), np.random.default_rng(0).permutation(len(x))[:_MOST_POINTS]
     x = np.pad(x.reshape(len(x), -1), ((0, 0), (0, 1)))[shown]
     style: dict[str, Any] = {}
+    classes = None
     if color is not None:
-        values = _array(color).reshape(len(color), -1)[shown, 0]
-        style = {"c": values}
-        if np.isin(values, range(10)).all():
-            style |= {"cmap": "tab10", "vmin": -0.5, "vmax": 9.5}
+        values, classes = _colors(color)
+        is_numeric = all(isinstance(label, int | float) for label in classes or ())
+        if classes is not None and (len(classes) <= 10 or not is_numeric):
+            palette = 10 if len(classes) <= 10 else 20
+            style = {
+                "cmap": f"tab{palette}",
+                "vmin": -0.5,
+                "vmax": max(palette, len(classes)) - 0.5,
+            }
+        elif classes is not None:
+            values = np.take(classes, values.astype(int))
+        style["c"] = values[shown]
     drawn = axes.scatter(x[:, 0], x[:, 1], s=6, alpha=0.6, linewidths=0, **style)
     if "cmap" in style:
-        axes.legend(
-            *drawn.legend_elements(num=None), loc="upper left", fontsize="small", handletextpad=0
-        )
+        names = [str((classes or ())[int(index)]) for index in np.unique(style["c"])]
+        markers = drawn.legend_elements(num=None)[0]
+        axes.legend(markers, names, loc="upper left", fontsize="small", handletextpad=0)
     elif style:
         figure.colorbar(drawn)
     axes.set(xlabel=labels[0], ylabel=labels[1])
@@ -84,6 +116,12 @@ def latent_space(
     By default it shows a GuidedVAE's first two coordinates, or else the two that vary most.
     """
     mu = (model.encode(x, y) if isinstance(model, CVAE) else model.encode(x))[0]
+    if (
+        is_pandas(x)
+        and is_pandas(y)
+        and (order := row_positions("y", y.index, "x", x.index)) is not None
+    ):
+        y = take(y, order)
     if coordinates is None:
         ranked = (
             range(mu.shape[1])
@@ -139,8 +177,14 @@ def grid(
 
 
 def _shape(model: Autoencoder, x: Any = None) -> Sequence[int] | None:
-    shapes = [model.data_shape] + ([] if x is None else [np.shape(x)[1:]])
+    shapes = [model.data_shape] + ([] if x is None else [_seen(model, x, 1).shape[1:]])
     return next((shape for shape in shapes if len(shape) > 1), None)
+
+
+def _title(c: Any, position: int) -> str:
+    """For one condition, which has a batch axis."""
+    values = (c.to_numpy() if is_pandas(c) else c).reshape(-1).tolist()
+    return f"c[{position}]" if len(values) > 3 else f"c = {', '.join(map(str, values))}"
 
 
 def samples(
@@ -154,18 +198,18 @@ def samples(
             counts: Sequence[int] = getattr(model.condition, "counts", ())
             if len(counts) != 1:
                 raise ValueError("conditions is required unless the condition is one class")
-            conditions = torch.arange(counts[0], device=model.anchor.device)
-        conditions = on_device(model, "conditions", conditions)
-        rows = [model.sample(c[None], n, noise=planar) for c in conditions]
-        labels = [
-            f"c = {c.tolist()}" if c.numel() < 4 else f"c[{i}]" for i, c in enumerate(conditions)
-        ]
+            form = model.schema.y
+            conditions = form.columns[0].classes if isinstance(form, Labels) else range(counts[0])
+        conditions = container("conditions", conditions)
+        each = [take(conditions, slice(i, i + 1)) for i in range(conditions.shape[0])]
+        rows = [model.sample(c, n, noise=planar) for c in each]
+        labels = [_title(c, i) for i, c in enumerate(each)]
     else:
         rows, labels = [model.sample(n, noise=planar)], ["samples"]
+    rows = [_seen(model, row) for row in rows]
     if planar:
-        return points(
-            torch.cat(rows), np.arange(len(rows)).repeat(n) if len(rows) > 1 else None, into=into
-        )
+        color = np.repeat(labels, n) if len(rows) > 1 else None
+        return points(torch.cat(rows), color, into=into)
     return grid(rows, labels, _shape(model), into=into)
 
 
@@ -193,7 +237,7 @@ def traversals(
         low, high = np.quantile(_array(mu[:, i]), [0.03, 0.97]) if len(mu) >= 20 else (-2, 2)
         z = mu[:1].repeat(steps, 1)
         z[:, i] = torch.linspace(low, high, steps)
-        rows.append(model.decode(z))
+        rows.append(_seen(model, model.decode(z)))
     return grid(rows, names or [f"z[{i}]" for i in coordinates], _shape(model, x), into=into)
 
 
@@ -201,13 +245,13 @@ def edits(
     model: GuidedVAE, x: Any, names: Sequence[str] | None = None, n: int = 10, *, into: Any = None
 ) -> Figure:
     """The first `n` rows of `x`, and under them each attribute set to each of its values."""
-    x = on_device(model, "x", x[:n])
-    rows, labels = [x], ["data"]
-    for t, count in enumerate(model.n_classes):
-        for value in range(count):
-            rows.append(model.edit(x, t, value).reshape(x.shape))
-            labels.append(
-                f"{names[t] if names else f'y[{t}]'}: "
-                f"{('no', 'yes')[value] if count == 2 else value}"
-            )
+    x, form = first_rows(x, n), model.schema.y
+    rows, labels = [_seen(model, x)], ["data"]
+    attributes = (form and form.names) or range(len(model.n_classes))
+    for t, (attribute, count) in enumerate(zip(attributes, model.n_classes, strict=True)):
+        title = names[t] if names else f"y[{t}]" if isinstance(attribute, int) else attribute
+        for value in form.examples(t) if isinstance(form, Attributes) else range(count):
+            rows.append(_seen(model, model.edit(x, attribute, value)).reshape(rows[0].shape))
+            is_flag = count == 2 and value in (-1, 0, 1)
+            labels.append(f"{title}: {('no', 'yes')[value == 1] if is_flag else value}")
     return grid(rows, labels, _shape(model, x), into=into)

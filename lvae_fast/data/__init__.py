@@ -4,7 +4,7 @@ A model's `Schema` has a `Form` for x and one for y. `Schema.open` turns a call'
 `Inputs`, or for a DataLoader into a `Stream`, and both give their rows as chunks of `Data`.
 """
 
-from .batch import Data
+from .batch import Data, are_tensors, is_encoded
 from .fingerprint import Fingerprint
 from .forms import Form, Numbers
 from .images import Images
@@ -24,4 +24,6 @@ __all__ = [
     "Numbers",
     "Schema",
     "Stream",
+    "are_tensors",
+    "is_encoded",
 ]

@@ -1,10 +1,25 @@
 from collections.abc import Callable
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ops import graphs
+
+# True while a model is called on `Data`. Codes look like a user's tensors, but need no encoding.
+is_encoded = ContextVar("is_encoded", default=False)
+
+
+def are_tensors(*values: Any) -> bool:
+    """Whether each is a dense tensor, a plain integer or absent, and so needs no conversion."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout is not torch.strided:
+                return False
+        elif not (value is None or type(value) is int):
+            return False
+    return True
 
 
 class Data(NamedTuple):

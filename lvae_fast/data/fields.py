@@ -21,14 +21,11 @@ def positions(rows: Rows, among: Tensor | None) -> Rows:
     return rows if among is None else among[rows]
 
 
-def reworded(error: checks.BadValue, **changes: Any) -> checks.BadValue:
-    return checks.BadValue(**vars(error) | changes)
-
-
 class Field(NamedTuple):
     """`value` is a container, and `convert` makes a tensor of any of its rows.
 
-    `order` has the row of `value` that goes with each row of x, if their indexes differ.
+    If the indexes differ, `order` has the user's row for each row of x. A value that `is_converted`
+    is the model's own tensor, and already in x's order.
     """
 
     name: str
@@ -43,7 +40,8 @@ class Field(NamedTuple):
         value = container(name, value)
         if not value.shape:
             raise ValueError(f"{name} must have rows, but it is the one value {value.item()!r}")
-        columns = column_positions(name, names_of(value), form.names)
+        columns = column_positions(name, names := names_of(value), form.names)
+        form = form.named(names)  # for errors
         if columns is None:
             return Field(name, value, form, lambda chunk: form.encode(name, chunk))
         return Field(name, value, form, lambda chunk: form.encode(name, chunk.iloc[:, columns]))
@@ -88,7 +86,7 @@ class Field(NamedTuple):
         return self.value.index if is_pandas(self.value) else None
 
     def read(self, rows: Rows) -> Tensor:
-        chunk = take(self.value, rows := positions(rows, self.order))
+        chunk = take(self.value, rows := positions(rows, None if self.is_converted else self.order))
         try:
             return self.convert(chunk)
         except checks.BadValue as error:
@@ -96,7 +94,7 @@ class Field(NamedTuple):
             if self.form.names and isinstance(column, int):
                 column = self.form.names[column]
             row = rows[error.row] if isinstance(rows, Tensor) else (rows.start or 0) + error.row
-            raise reworded(error, row=int(row), column=column) from None
+            raise error.reworded(row=int(row), column=column) from None
         except ValueError as error:  # it should state the shape of the whole, not of the chunk
             part, whole = (f"not {tuple(each.shape)}" for each in (chunk, self.value))
             raise ValueError(str(error).replace(part, whole)) from None
@@ -132,7 +130,7 @@ class Field(NamedTuple):
         return self._with(whole)
 
     def _with(self, converted: Tensor) -> "Field":
-        return Field(self.name, converted, self.form, _unchanged, is_converted=True)
+        return self._replace(value=converted, convert=_unchanged, is_converted=True)
 
 
 def _unchanged(chunk: Tensor) -> Tensor:

@@ -44,9 +44,11 @@ class Fingerprint:
                     role, int(_mixed(ties + (x if role == "x" else _row_hashes(values))).sum())
                 )
 
-    def merge(self, other: "Fingerprint") -> None:
-        for role, total in other.sums.items():
-            self._add(role, total)
+    def merged(self, other: "Fingerprint") -> "Fingerprint":
+        both = Fingerprint()
+        for role, total in (*self.sums.items(), *other.sums.items()):
+            both._add(role, total)
+        return both
 
     def digests(self) -> dict[str, str]:
         return {role: f"{total:016x}" for role, total in self.sums.items()}

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..ops import checks
 from ..ops.arrays import is_series
-from .containers import container
-from .names import Names, names_of
+from .containers import container, is_pandas
+from .names import Names, own_names
 from .reading import example
 from .results import ResultType
 from .values import from_json, to_json
@@ -50,6 +50,12 @@ class Form:
         """Rows as the user holds them. Unless `is_draw`, they are a distribution's means."""
         return rows
 
+    def finished(self, whole: Any, index: Any) -> Any:
+        """Takes the joined results of `decode`. A frame gets the index of the rows it came from."""
+        if index is not None and is_pandas(whole):
+            return whole.set_axis(index)
+        return whole if self.result_type is None else self.result_type.finished(whole)
+
     def column(self, position: Any) -> Any:
         """What the user calls the column at a position of the encoded row."""
         return self.names[position] if self.names and isinstance(position, int) else position
@@ -72,7 +78,7 @@ class Form:
         if self.names is not None or names is None:
             return self
         named = copy.copy(self)
-        named.names = from_json(to_json(names))
+        named.names = names
         return named
 
     def describe(self) -> dict[str, Any]:
@@ -102,16 +108,10 @@ class Numbers(Form):
     def of(x: Any) -> "Numbers":
         """For data like `x`, with results in its container and dtypes."""
         first = example(x)
-        names = (first.name,) if is_series(first) and first.name is not None else names_of(first)
-        return Numbers(first.shape[1:] or (1,), from_json(to_json(names)), ResultType.of(first))
+        return Numbers(first.shape[1:] or (1,), own_names(first), ResultType.of(first))
 
     def encode(self, name: str, chunk: Any) -> Tensor:
-        rows = checks.data(name, chunk)
-        if self.shape:
-            return checks.rows(name, rows, self.shape)
-        if not rows.ndim or rows.shape[1:] not in ((), (1,)):
-            raise ValueError(f"{name} must have shape (rows,), not {tuple(rows.shape)}")
-        return rows if rows.ndim == 1 else rows[:, 0]
+        return shaped(name, checks.data(name, chunk), self.shape)
 
     def decode(self, rows: Tensor, is_draw: bool, generator: torch.Generator | None) -> Any:
         return self.result_type.chunk(rows, self.names, is_draw) if self.result_type else rows
@@ -128,6 +128,15 @@ class Numbers(Form):
     def __repr__(self) -> str:
         held = f" as {self.result_type.kind.replace('_', ' ')}" if self.result_type else ""
         return f"numbers {self.shape}{held}"
+
+
+def shaped(name: str, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """As `checks.rows`, but a row may also be a single number, of shape `()`."""
+    if shape:
+        return checks.rows(name, rows, shape)
+    if not rows.ndim or rows.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must have shape (rows,), not {tuple(rows.shape)}")
+    return rows if rows.ndim == 1 else rows[:, 0]
 
 
 def _is_indexed_by(series: Any, names: Names) -> bool:

@@ -11,11 +11,13 @@ from ..ops import checks
 from ..ops.batches import shuffled
 from .batch import Data
 from .containers import DatasetColumn, Rows
-from .fields import Field, positions, reworded
+from .fields import Field, positions
 from .names import Names, names_of
 
 # What a pass over the data holds at a time. A GPU's chunk is larger, because each costs waits.
 _CHUNK, _GPU_CHUNK = 2**19, 2**24  # elements
+
+_ALL = slice(None)
 
 Check = Callable[[Data], None]
 
@@ -53,14 +55,15 @@ class Inputs:
         return any(isinstance(field.value, DatasetColumn) for field in self.fields.values())
 
     def names(self) -> dict[str, Names | None]:
+        """Of the frames' columns."""
         return {role: names_of(field.value) for role, field in self.fields.items()}
 
-    def read(self, rows: Rows) -> Data:
+    def read(self, rows: Rows = _ALL) -> Data:
         rows = positions(rows, self.selection)
         try:
             return self._joined({role: field.read(rows) for role, field in self.fields.items()})
         except checks.BadValue as error:
-            raise reworded(error, row=self.first_row + error.row) from None
+            raise error.reworded(row=self.first_row + error.row) from None
 
     def chunks(
         self, size: int | None = None, check: Check | None = None, rows: slice = slice(None)
@@ -85,9 +88,6 @@ class Inputs:
         elements = _GPU_CHUNK if isinstance(x.value, Tensor) and x.value.is_cuda else _CHUNK
         width = max(math.prod(field.form.shape) for field in self.fields.values())
         return max(elements // max(width, 16), 1)
-
-    def row_bytes(self) -> int:
-        return sum(t.nbytes for t in self.read(slice(0, 1)).columns())
 
     def held(self, device: torch.device | None = None) -> "Inputs":
         """Ready to be read many times. See `Field.held`."""
@@ -124,4 +124,4 @@ class Inputs:
         for among in (self.selection, field.order):
             row = row if among is None else int(among[row])
         column = field.form.column(error.column)
-        return reworded(error, name=field.name, row=self.first_row + row, column=column)
+        return error.reworded(name=field.name, row=self.first_row + row, column=column)

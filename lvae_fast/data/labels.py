@@ -12,7 +12,7 @@ from ..ops import checks
 from ..ops.arrays import is_frame, is_missing, is_series
 from .containers import is_pandas
 from .forms import Form
-from .names import Names, listed, names_of
+from .names import Names, listed, own_names
 from .values import from_json, to_json
 
 # A column of floats holds classes if they are whole and it has at most this many.
@@ -49,17 +49,32 @@ class Labels(Form):
     @classmethod
     def of(cls, y: Any) -> "Labels":
         """`y` is a container."""
-        names = (y.name,) if is_series(y) and y.name is not None else names_of(y)
+        names = own_names(y)
         columns = _columns("y", y)
         if not columns or not y.shape[0]:
             raise ValueError(f"y must have rows and columns, but its shape is {tuple(y.shape)}")
         called = names or range(len(columns))
         found = [cls._column(name, values) for name, values in zip(called, columns, strict=True)]
-        return cls(found, from_json(to_json(names)))
+        return cls(found, names)
 
     @staticmethod
     def _column(name: Any, values: Any) -> Column:
         return Column(_classes(values))
+
+    def with_counts(self, name: str, counts: Sequence[int]) -> "Labels":
+        """For the user's own numbers of classes. Labels that are indices may leave some unused."""
+        if len(counts) != len(self.counts):
+            raise ValueError(
+                f"{name} is for {len(counts)} columns of classes, but y has {len(self.counts)}"
+            )
+        columns = list(self.columns)
+        for position, count in zip(self._order, counts, strict=False):
+            column = columns[position]
+            if column.classes and set(column.classes) <= set(range(count)):
+                columns[position] = Column(tuple(range(count)))
+            elif column.size != count:
+                raise ValueError(f"{name} says {count} classes, but y has {column.size}")
+        return type(self)(columns, self.names)
 
     def arguments(self) -> dict[str, Any]:
         """What the model's constructor needs for these labels."""
@@ -76,6 +91,11 @@ class Labels(Form):
             raise ValueError(f"{name} must have shape {expected}, not {tuple(chunk.shape)}")
         codes = np.stack([self._codes(name, i, columns[i]) for i in self._order], 1)
         return torch.from_numpy(codes if self.shape else codes[:, 0])
+
+    def classes_of(self, indices: Sequence[int]) -> Classes:
+        """The user's labels for one row of class indices."""
+        classes = [column.classes for column in self.columns if column.classes]
+        return tuple(each[index] for each, index in zip(classes, indices, strict=True))
 
     def column(self, position: Any) -> Any:
         return super().column(self._order[position or 0]) if self.names or self.shape else None
@@ -146,6 +166,11 @@ class Attributes(Labels):
 
     def arguments(self) -> dict[str, Any]:
         return {"n_attributes": self.counts}
+
+    def examples(self, position: int) -> Classes:
+        """A value for each of an attribute's classes or bins."""
+        classes, edges = self.columns[position]
+        return classes or (*(edges or ()), math.nextafter(max(edges or ()), math.inf))
 
     def class_of(self, position: int, value: Any) -> int:
         """The index of one attribute's class, or of the bin of its real value."""

@@ -32,7 +32,7 @@ def seeded(start: Callable[[], Iterator[Item]], seed: int) -> Iterator[Item]:
 class Stream:
     """`open_batch` makes `Inputs` of a batch's x, y, mask and size_factor."""
 
-    labels = None
+    rows = labels = None
     may_vary = True
 
     def __init__(
@@ -41,9 +41,6 @@ class Stream:
         self.name, self.loader, self.open_batch = name, loader, open_batch
         self._names: dict[str, Names | None] = {}
         self.samplers = _samplers(loader)
-        owners = [loader, *self.samplers]
-        found = (getattr(owner, "generator", None) for owner in owners)
-        self.generators = list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
         self.sharder = next((s for s in self.samplers if isinstance(s, DistributedSampler)), None)
 
     def batches(self) -> Iterator[Inputs]:
@@ -72,7 +69,7 @@ class Stream:
     def generators_kept(self, seed: int | None = None) -> Iterator[None]:
         """Afterwards the loader's own generators are as they were. Meanwhile they have the seed."""
         with contextlib.ExitStack() as stack:
-            for generator in self.generators:
+            for generator in own_generators(self.loader):
                 stack.callback(generator.set_state, generator.get_state())
                 if seed is not None:
                     generator.manual_seed(seed)
@@ -84,6 +81,13 @@ class Stream:
         if sharder is None or any(type(sampler) not in keep_order for sampler in self.samplers):
             return None
         return len(range(sharder.rank, len(sharder.dataset), sharder.num_replicas))  # type: ignore[arg-type]
+
+
+def own_generators(x: Any) -> list[torch.Generator]:
+    """Those that a DataLoader and its samplers were given."""
+    owners = [x, *_samplers(x)] if isinstance(x, DataLoader) else []
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
 
 
 def _samplers(loader: DataLoader[Any]) -> list[Any]:

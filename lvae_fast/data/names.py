@@ -6,14 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.arrays import is_frame
+from ..ops.arrays import is_frame, is_series
+from .values import from_json, to_json
 
 Names = tuple[Any, ...]
 _MOST_LISTED = 8
 
 
 def names_of(value: Any) -> Names | None:
-    return tuple(value.columns) if is_frame(value) else None
+    """A frame's column names, as a saved model holds them."""
+    return tuple(map(_storable, value.columns.tolist())) if is_frame(value) else None
+
+
+def own_names(value: Any) -> Names | None:
+    """As `names_of`, but a series' name counts too."""
+    is_named = is_series(value) and value.name is not None
+    return (_storable(value.name),) if is_named else names_of(value)
+
+
+def _storable(name: Any) -> Any:
+    if type(name) in (str, int):
+        return name
+    try:
+        return "nan" if name != name else from_json(to_json(name))
+    except TypeError:
+        return str(name)
 
 
 def listed(values: Sequence[Any]) -> str:

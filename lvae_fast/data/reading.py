@@ -37,6 +37,16 @@ def example(x: Any) -> Any:
     return x if isinstance(x, Tensor) or is_scipy_sparse(x) else first
 
 
+def first_rows(x: Any, rows: int) -> Any:
+    """Up to that many, as the user holds them."""
+    parts = []
+    for chunk in raw_chunks(x):
+        parts.append(take(chunk, slice(0, rows)))
+        if (rows := rows - chunk.shape[0]) <= 0:
+            break
+    return joined(parts, None)
+
+
 def labels_of(x: Any, y: Any) -> Any:
     """`y` as a container. If it is None, the labels that come with a Dataset's or a loader's x."""
     if y is None and isinstance(x, DataLoader | Dataset):

@@ -1,8 +1,7 @@
 """What a model knows of its data's form, and the way from a call's arguments to their rows."""
 
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from .inputs import Inputs
 from .labels import Attributes, Labels
 from .loaders import Stream
 from .names import Names
+from .reading import labels_of
 
 FORMS: dict[str, type[Form]] = {form.kind: form for form in (Numbers, Images, Labels, Attributes)}
 _PER_ROW = Numbers(())
@@ -64,7 +64,7 @@ class Schema(NamedTuple):
                 raise ValueError(
                     f"with a DataLoader, {called['y']} must be one for all rows or None"
                 )
-            return Stream(called["x"], x, functools.partial(self._batch, called, y))
+            return Stream(called["x"], x, self._opener(called, y))
         if isinstance(x, Dataset):
             x, *own = dataset_columns(called["x"], x)
             given = x, *(b if a is None else a for a, b in zip(given[1:], own, strict=True))
@@ -75,6 +75,42 @@ class Schema(NamedTuple):
         names = {role: f"{name}'s {role}" for role in Data._fields} | {"x": name}
         parts = (given,) if self._is_list_of_rows(given) else unpack(name, given)
         return self.open(*parts, names=names, batch_size=batch_size)
+
+    def open_conditions(
+        self,
+        rows: int | None,
+        c: Any,
+        size_factor: Any = None,
+        name: str = "c",
+        beside: Inputs | None = None,
+    ) -> Inputs:
+        """What goes with rows that are yet to be made, so x has no columns.
+
+        Args:
+            rows: their number, or None for one for each of `c`.
+            beside: inputs whose index the conditions must follow.
+        """
+        one_for_all = rows is not None
+        if isinstance(c, DataLoader | Dataset):
+            c = labels_of(c, None)
+        if rows is None:
+            if self.y is None or self.y.one_row(name, c) is not None:
+                raise ValueError(f"{name} is one condition, so n must say how many rows to draw")
+            rows = container(name, c).shape[0]
+        index = None if beside is None else beside.labels
+        nothing = np.empty((rows, 0), np.float32) if index is None else index.to_frame().iloc[:, :0]
+        called = {"x": "x" if beside else "the result", "y": name, "size_factor": "size_factor"}
+        schema = Schema(Numbers((0,)), self.y)
+        return schema._inputs(called, one_for_all, nothing, c, None, size_factor)
+
+    def open_batch(
+        self, x: Any, y: Any = None, mask: Any = None, size_factor: Any = None
+    ) -> Inputs:
+        """As `open`, for rows that are to be read all at once."""
+        inputs = self.open(x, y, mask, size_factor)
+        if isinstance(inputs, Stream):
+            raise TypeError("x must be one batch, not a DataLoader or an IterableDataset")
+        return inputs
 
     def named(self, names: Mapping[str, Names | None]) -> "Schema":
         """With the column names of `Inputs.names`, where it has none yet."""
@@ -92,21 +128,31 @@ class Schema(NamedTuple):
         forms = {r: FORMS[each["kind"]].from_description(each) for r, each in description.items()}
         return Schema(**forms)
 
-    def field_of_y(self, name: str, y: Any, x: Field, one_for_all: bool) -> Field:
+    def _field_of_y(self, name: str, y: Any, x: Field, one_for_all: bool) -> Field:
         assert self.y is not None
         one = self.y.one_row(name, y) if one_for_all else None
         field = Field.of(name, y if one is None else one, self.y)
         return field.repeated(x.rows) if one_for_all and field.rows == 1 else field
 
-    def _batch(self, called: dict[str, str], one_y: Any, x: Any, y: Any, *rest: Any) -> Inputs:
-        return self._inputs(called, one_y is not None, x, y if one_y is None else one_y, *rest)
+    def _opener(self, called: dict[str, str], one_y: Any) -> Callable[..., Inputs]:
+        """For a loader's batches, whose columns must match the first one's."""
+        schema = self
+
+        def opened(x: Any, y: Any, mask: Any, size_factor: Any) -> Inputs:
+            nonlocal schema
+            y = y if one_y is None else one_y
+            inputs = schema._inputs(called, one_y is not None, x, y, mask, size_factor)
+            schema = schema.named(inputs.names())
+            return inputs
+
+        return opened
 
     def _inputs(
         self, called: dict[str, str], one_y: bool, x: Any, y: Any, mask: Any, size_factor: Any
     ) -> Inputs:
         fields = {"x": Field.of(called["x"], x, self.x)}
         if self.y is not None:
-            fields["y"] = self.field_of_y(called["y"], y, fields["x"], one_y)
+            fields["y"] = self._field_of_y(called["y"], y, fields["x"], one_y)
         if mask is not None:
             fields["mask"] = Field.of_mask(called["mask"], mask, fields["x"])
         if size_factor is not None:

@@ -1,22 +1,25 @@
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..data import Data, Labels
+from ..data.containers import is_pandas
+from ..data.names import row_positions
 from ..likelihoods.scaling import Moments
-from ..models import CVAE, GuidedVAE
-from ..models.batch import as_batch
+from ..models import GuidedVAE
+from ..models.batch import as_batch, as_conditions
+from ..models.calls import rows_at_once
 from ..models.condition import Classes
 from ..models.core import Autoencoder
+from ..models.generation import generate
 from ..models.modes import mode
 from ..ops import checks
+from ..ops.generators import restored_afterwards
 from ..reference.labels import class_indices
-from ..training.sources import Data
 from .report import ClassReport, Report
 
-_ROWS = 512  # at a time
 _LEAST_SAMPLES = 2000  # for each class
 
 
@@ -37,28 +40,29 @@ def evaluate(
         x, y, mask, size_factor: as for `fit`.
         factors: `[rows, F]`, the true factors of variation, for MIG, SAP and DCI.
     """
-    data = Data.checked(model, x, y, mask, size_factor)
-    if not len(data.x):
-        raise ValueError("x has no rows")
-    model.check_values(*data)
-    truth = None if factors is None else _checked_factors(factors, len(data.x))
+    source = model.schema.open(x, y, mask, size_factor)
     generator = torch.Generator(model.anchor.device).manual_seed(seed)
-    with mode(model, training=False):
-        parts = [
-            _encode(model, piece, generator) for piece in _pieces(data, torch.arange(len(data.x)))
-        ]
-        nll, kl, z, mu, offset = (
-            torch.cat(each).cpu().double().numpy() for each in zip(*parts, strict=True)
-        )
-        by_class = isinstance(model, CVAE) and isinstance(model.condition, Classes)
-        classes = _class_reports(model, data, generator) if by_class else []
+    by_class = _ByClass(model) if isinstance(model.condition, Classes) else None
+    parts, attribute_labels = [], []
+    with mode(model, training=False), restored_afterwards(model.anchor.device):
+        for data, _ in source.chunks(rows_at_once(model), lambda data: model.check_values(*data)):
+            parts.append([t.cpu() for t in _encode(model, data, generator)])
+            if by_class:
+                by_class.add(data)
+            elif isinstance(model, GuidedVAE) and data.y is not None:
+                attribute_labels.append(class_indices(data.y.cpu(), model.n_classes))
+        if not parts:
+            raise ValueError("x has no rows")
+        classes = by_class.reports(generator) if by_class else []
+    nll, kl, z, mu, offset = (torch.cat(each).double().numpy() for each in zip(*parts, strict=True))
+    truth = None if factors is None else _checked_factors(factors, len(nll), source.labels)
 
     # scikit-learn takes a second to import, so it waits until it is needed.
     attributes, scores = [], None
-    if isinstance(model, GuidedVAE) and data.y is not None:
+    if isinstance(model, GuidedVAE):
         from .probes import attribute_reports
 
-        labels = class_indices(data.y.cpu(), model.n_classes).long().numpy()
+        labels = torch.cat(attribute_labels).long().numpy()
         attributes = attribute_reports(model.guidance, z, mu, labels, seed)
     if truth is not None:
         from .disentanglement import disentanglement
@@ -83,8 +87,10 @@ def evaluate(
     )
 
 
-def _checked_factors(factors: Any, rows: int) -> np.ndarray:
+def _checked_factors(factors: Any, rows: int, index: Any) -> np.ndarray:
+    order = row_positions("factors", factors.index if is_pandas(factors) else None, "x", index)
     factors = checks.data("factors", factors).cpu().double()
+    factors = factors if order is None else factors[order]
     factors = factors[:, None] if factors.ndim == 1 else factors
     if factors.ndim != 2 or len(factors) != rows or rows < 4:
         raise ValueError(
@@ -97,10 +103,6 @@ def _checked_factors(factors: Any, rows: int) -> np.ndarray:
     return factors.numpy()
 
 
-def _pieces(data: Data, rows: Tensor) -> Iterator[Data]:
-    return map(data.take, rows.split(_ROWS))
-
-
 def _encode(model: Autoencoder, data: Data, generator: torch.Generator) -> tuple[Tensor, ...]:
     """For each row: nll, each coordinate's KL, z, mu, and mu less the prior's mean."""
     terms = model.terms(as_batch(model, *data.to(model.anchor.device)), generator=generator)
@@ -108,26 +110,44 @@ def _encode(model: Autoencoder, data: Data, generator: torch.Generator) -> tuple
     return terms.nll, terms.kl, terms.z, terms.mu, offset
 
 
-def _class_reports(model: Any, data: Data, generator: torch.Generator) -> list[ClassReport]:
-    assert data.y is not None
-    labels, index = data.y.cpu().long().reshape(len(data.y), -1).unique(dim=0, return_inverse=True)
-    reports = []
-    for k, label in enumerate(labels.tolist()):
-        rows, real, drawn = (index == k).nonzero()[:, 0], None, None
-        for piece in _pieces(data, rows):
-            real = Moments.of(piece.x, piece.mask).merged(real)
-        repeated = rows.repeat(-(-_LEAST_SAMPLES // len(rows)))
-        for piece in _pieces(data, repeated):
-            piece = piece.to(model.anchor.device)
-            drawn = Moments.of(
-                model.sample(piece.y, size_factor=piece.size_factor, generator=generator)
-            ).merged(drawn)
-        assert real is not None and drawn is not None
-        means = [
-            torch.where(m.number > 0, m.mean, torch.nan).flatten().numpy() for m in (real, drawn)
-        ]
-        spreads = [(m.squares / m.number).sqrt().flatten().numpy() for m in (real, drawn)]
-        reports.append(
-            ClassReport(tuple(label), len(rows), means[0], means[1], spreads[0], spreads[1])
+class _ByClass:
+    """The moments of a CVAE's real rows in each class, to set beside those of its samples."""
+
+    def __init__(self, model: Autoencoder) -> None:
+        self.model = model
+        self.moments: dict[tuple[int, ...], Moments] = {}
+        # What the class's rows are drawn from: x has no columns.
+        self.conditions: dict[tuple[int, ...], list[Data]] = {}
+
+    def add(self, data: Data) -> None:
+        assert data.y is not None
+        labels, index = (
+            data.y.cpu().long().reshape(len(data.y), -1).unique(dim=0, return_inverse=True)
         )
-    return reports
+        for k, label in enumerate(map(tuple, labels.tolist())):
+            x, y, mask, size_factor = data.take((index == k).nonzero()[:, 0])
+            self.moments[label] = Moments.of(x, mask).merged(self.moments.get(label))
+            conditions = Data(x.new_empty(len(x), 0), y, None, size_factor)
+            self.conditions.setdefault(label, []).append(conditions)
+
+    def reports(self, generator: torch.Generator) -> list[ClassReport]:
+        return [self._report(label, generator) for label in sorted(self.moments)]
+
+    def _report(self, label: tuple[int, ...], generator: torch.Generator) -> ClassReport:
+        model, real, drawn = self.model, self.moments[label], None
+        columns: Any = zip(*self.conditions[label], strict=True)
+        conditions = Data(*(None if parts[0] is None else torch.cat(parts) for parts in columns))  # type: ignore[arg-type]
+        count = len(conditions.x)
+        repeated = torch.arange(count, device="cpu").repeat(-(-_LEAST_SAMPLES // count))
+        for rows in repeated.split(rows_at_once(model)):
+            _, c, _, size_factor = conditions.take(rows)
+            c = as_conditions(model, c, len(rows))
+            samples = generate(model, len(rows), c, size_factor, True, generator)
+            drawn = Moments.of(samples).merged(drawn)
+        assert drawn is not None
+        both = (real, drawn)
+        means = [torch.where(m.number > 0, m.mean, torch.nan).flatten().numpy() for m in both]
+        spreads = [(m.squares / m.number).sqrt().flatten().numpy() for m in both]
+        form = model.schema.y
+        shown = form.classes_of(label) if isinstance(form, Labels) else label
+        return ClassReport(shown, count, means[0], means[1], spreads[0], spreads[1])

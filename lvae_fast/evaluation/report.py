@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ _FEATURE_COLUMNS = ("data mean", "sample mean", "data spread", "sample spread")
 class ClassReport:
     """The rows of one class, beside samples for it. Each array has a value for each feature."""
 
-    label: tuple[int, ...]
+    label: tuple[Any, ...]
     rows: int
     data_mean: np.ndarray
     sample_mean: np.ndarray

@@ -1,13 +1,12 @@
-"""The kinds of condition: none, classes, and real values."""
+"""The kinds of condition: none, classes, real values, and both."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..layers import MLP
 from ..likelihoods.scaling import Moments, Scaling
 from ..likelihoods.summary import Summary
 from ..ops import checks
@@ -19,7 +18,12 @@ class Condition(nn.Module):
 
     width = 0  # the inputs that it adds to a network
     shape: tuple[int, ...] = ()  # of one row's condition
+    counts: tuple[int, ...] = ()  # of each categorical column's classes
     has_statistics = False
+
+    def config(self) -> dict[str, Any]:
+        """The CVAE's arguments for it."""
+        return {}
 
     def tensor(self, c: Any, like: Tensor) -> Tensor | None:
         """`c` as a tensor of the right shape."""
@@ -48,7 +52,7 @@ class Condition(nn.Module):
         """`c` as the networks take it, checked as far as that is free."""
         return None
 
-    def feed(self, network: MLP, x: Tensor, c: Any) -> Tensor:
+    def feed(self, network: Callable[..., Tensor], x: Tensor, c: Any) -> Tensor:
         return network(x)
 
     def for_user(self, c: Any) -> tuple[Tensor, ...]:
@@ -63,6 +67,9 @@ class Classes(Condition):
         super().__init__()
         self.counts, self.width = tuple(counts), sum(counts)
         self.shape = () if is_column else (len(counts),)
+
+    def config(self) -> dict[str, Any]:
+        return {"n_classes": self.counts if self.shape else self.counts[0]}
 
     def tensor(self, c: Any, like: Tensor) -> Tensor:
         c = checks.data("c", c, like.device)
@@ -85,7 +92,7 @@ class Classes(Condition):
             self.check_values(c)
         return c
 
-    def feed(self, network: MLP, x: Tensor, c: Any) -> Tensor:
+    def feed(self, network: Callable[..., Tensor], x: Tensor, c: Any) -> Tensor:
         return network(x, c, self.counts)
 
     def for_user(self, c: Any) -> tuple[Tensor, ...]:
@@ -105,6 +112,9 @@ class Values(Condition):
         self.shape, self.width = tuple(shape), math.prod(shape)
         self.scaling = Scaling(shape)
 
+    def config(self) -> dict[str, Any]:
+        return {"condition_dim": self.shape}
+
     def tensor(self, c: Any, like: Tensor) -> Tensor:
         return checks.rows("c", checks.data("c", c, like.device), self.shape)
 
@@ -123,8 +133,70 @@ class Values(Condition):
     def accept(self, c: Any, like: Tensor) -> Tensor:
         return self.tensor(c, like).to(like.dtype)
 
-    def feed(self, network: MLP, x: Tensor, c: Any) -> Tensor:
+    def feed(self, network: Callable[..., Tensor], x: Tensor, c: Any) -> Tensor:
         return network(torch.cat([x, self.scaling(c.flatten(1))], 1))
 
     def for_user(self, c: Any) -> tuple[Tensor, ...]:
         return (c if len(self.shape) == 1 else c.reshape(-1, *self.shape),)
+
+
+class ClassesAndValues(Condition):
+    """`[B, C + R]`: categorical columns, and then real ones."""
+
+    has_statistics = True
+
+    def __init__(self, counts: Sequence[int], reals: int) -> None:
+        super().__init__()
+        self.classes, self.values = Classes(counts, is_column=False), Values((reals,))
+        self.counts, self.width = tuple(counts), sum(counts) + reals
+        self.shape = (len(counts) + reals,)
+
+    def config(self) -> dict[str, Any]:
+        return {"n_classes": self.counts, "condition_dim": self.values.width}
+
+    def tensor(self, c: Any, like: Tensor) -> Tensor:
+        return checks.rows("c", checks.data("c", c, like.device), self.shape).flatten(1)
+
+    def check_values(self, c: Tensor, first_row: int = 0) -> None:
+        checks.within("c", c, "must be finite", first_row=first_row)
+        try:
+            self.classes.check_values(self._parts(c)[0], first_row)
+        except checks.BadValue as error:
+            raise error.reworded(column=error.column or 0) from None
+
+    def check_batch(self, c: Tensor) -> None:
+        self.classes.check_batch(self._parts(c)[0])
+
+    def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.values.data_dtype(dtype)
+
+    def lacks_statistics(self) -> bool:
+        return self.values.lacks_statistics()
+
+    def summarize(self, c: Tensor, dtype: torch.dtype, first_row: int) -> Summary | None:
+        return self.values.summarize(self._parts(c)[1], dtype, first_row)
+
+    def set_statistics(self, summary: Any) -> None:
+        self.values.set_statistics(summary)
+
+    def accept(self, c: Any, like: Tensor) -> Tensor:
+        c = self.tensor(c, like)
+        if can_read(c):
+            self.check_batch(c)
+        return c
+
+    def feed(self, network: Callable[..., Tensor], x: Tensor, c: Any) -> Tensor:
+        classes, values = self._parts(c)
+        return self.values.feed(
+            lambda inputs: self.classes.feed(network, inputs, classes.detach()),
+            x,
+            self.values.accept(values, x),
+        )
+
+    def for_user(self, c: Any) -> tuple[Tensor, ...]:
+        classes, values = self._parts(c)
+        values = self.values.accept(values, self.values.scaling.scale)
+        return *self.classes.for_user(classes), *self.values.for_user(values)
+
+    def _parts(self, c: Tensor) -> tuple[Tensor, Tensor]:
+        return c[:, : len(self.counts)], c[:, len(self.counts) :]

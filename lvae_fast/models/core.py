@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..data import Numbers, Schema, are_tensors, is_encoded
 from ..layers import MLP
 from ..likelihoods import LikelihoodChoice, make_likelihood
 from ..ops import checks, reparameterize_kl
@@ -101,17 +102,20 @@ class Autoencoder(DataStatistics):
         self.encoder, self.decoder = encoder, decoder
         self.condition, self.observation = condition, observation
         self.training_defaults = TrainingDefaults()
+        self.schema = Schema(
+            Numbers(self.data_shape), Numbers(condition.shape) if condition.width else None
+        )
         self.register_buffer("anchor", torch.zeros(()))
 
     def forward(
         self,
-        x: Tensor,
+        x: Any,
         y: Any = None,
         beta: float | Tensor = 1.0,
         eps: Tensor | None = None,
         *,
-        mask: Tensor | None = None,
-        size_factor: Tensor | None = None,
+        mask: Any = None,
+        size_factor: Any = None,
         free_bits: float = 0.0,
         seed: Tensor | int | None = None,
     ) -> ModelOutput:
@@ -125,6 +129,10 @@ class Autoencoder(DataStatistics):
             free_bits: a floor, in nats, on each coordinate's mean KL in the loss.
             seed: an int64 that fixes the noise, the same on every device.
         """
+        if not (
+            are_tensors(x, y, mask, size_factor) and (self.schema.is_plain or is_encoded.get())
+        ):
+            x, y, mask, size_factor = self.schema.open_batch(x, y, mask, size_factor).read()
         batch = as_batch(self, x, y, mask, size_factor)
         kl_reduction = "none" if free_bits else "batchmean"
         terms = self.terms(batch, "batchmean", kl_reduction, eps=eps, seed=seed)
@@ -239,15 +247,20 @@ class Autoencoder(DataStatistics):
             "config": self.config(),
             "own_networks": self.own_networks,
             "training_defaults": self.training_defaults._asdict(),
+            "schema": self.schema.describe(),
         }
 
     def restore(self, description: Mapping[str, Any]) -> None:
         """Takes the parts of a `description` that the constructor does not."""
         self.training_defaults = TrainingDefaults(**description.get("training_defaults", {}))
+        if "schema" in description:
+            self.schema = Schema.from_description(description["schema"])
 
     def extra_repr(self) -> str:
         sizes = f"data_dim={self.data_shape}, latent_dim={self.latent_dim}, hidden={self.hidden}"
-        return f"{sizes}, likelihood={self.likelihood!r}\n{self.training_defaults}"
+        forms = [f"{role}: {form}" for role, form in self.schema._asdict().items() if form]
+        lines = [f"{sizes}, likelihood={self.likelihood!r}", *forms, str(self.training_defaults)]
+        return "\n".join(lines)
 
     def save(self, path: files.PathLike) -> None:
         """Writes the model to one safetensors file, which `lvae_fast.load` reads."""

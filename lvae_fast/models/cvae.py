@@ -4,16 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.inputs import Chunk
 from ..layers import MLP
 from ..likelihoods import LikelihoodChoice
 from ..ops import checks
-from ..ops.internals import member
-from .batch import as_batch, as_conditions, as_latents, on_device
-from .condition import Classes, Condition, Values
+from . import methods
+from .batch import as_batch, as_conditions
+from .calls import Call
+from .condition import Classes, ClassesAndValues, Condition, Values
 from .core import CLAMP, Autoencoder, Sizes
-from .defaults import build_for_data, condition_arguments
-from .generation import generate, observe
-from .importance import log_likelihood
+from .defaults import build_for_data, conditions_of
+from .generation import observe
 from .modes import inference
 
 
@@ -22,10 +23,12 @@ class CVAE(Autoencoder):
 
     Args:
         n_classes: for a class as the condition; a sequence for several categorical columns.
-        condition_dim: in its place, the size or shape of a real-valued condition.
+        condition_dim: the size or shape of a real-valued condition. With `n_classes` too, a row of
+            `c` holds the classes and then the real values.
         learned_prior: whether p(z | c) is a network's Gaussian rather than N(0, I).
 
-    The rest is as for `VAE`; your own `encoder` and `decoder` get `c` as a second argument.
+    The rest is as for `VAE`; your own `encoder` and `decoder` get `c` as a second argument, or
+    its classes and its real values as two.
     """
 
     def __init__(
@@ -41,22 +44,24 @@ class CVAE(Autoencoder):
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
     ) -> None:
-        if (n_classes is None) == (condition_dim is None):
-            raise ValueError("give either n_classes or condition_dim")
+        if n_classes is None and condition_dim is None:
+            raise ValueError("give n_classes or condition_dim")
         condition: Condition
         if n_classes is None:
             condition = Values(checks.counts("condition_dim", condition_dim))
-        else:
+        elif condition_dim is None:
             condition = Classes(checks.counts("n_classes", n_classes), not np.iterable(n_classes))
+        else:
+            counts = checks.counts("n_classes", n_classes)
+            condition = ClassesAndValues(counts, checks.count("condition_dim", condition_dim))
         super().__init__(data_dim, latent_dim, hidden, likelihood, encoder, decoder, condition)
         # With a Linear layer's own start, one input among many pixels is too faint: z learns the
         # class before the networks notice it, and samples then ignore their condition.
         bound = min(0.35 * self.observation.input_width**0.25, 2)
         for given, network in ((encoder, self.encoder), (decoder, self.decoder)):
             if given is None and n_classes is not None:
-                nn.init.uniform_(
-                    network.get_parameter("0.weight")[:, -condition.width :], -bound, bound
-                )
+                codes = network.get_parameter("0.weight")[:, -sum(condition.counts) :]
+                nn.init.uniform_(codes, -bound, bound)
         self.learned_prior = bool(learned_prior)
         if learned_prior:
             self.prior_network = MLP.from_widths(
@@ -64,9 +69,9 @@ class CVAE(Autoencoder):
             )
 
     @classmethod
-    def for_data(cls, x: Any, y: Any, **arguments: Any) -> "CVAE":
+    def for_data(cls, x: Any, y: Any = None, **arguments: Any) -> "CVAE":
         """As `VAE.for_data`, with the kind and size of the condition taken from `y`."""
-        return build_for_data(cls, x, condition_arguments(y, arguments), arguments)
+        return build_for_data(cls, x, *conditions_of(x, y, arguments), arguments)
 
     def prior(self, c: Any) -> tuple[Tensor | None, Tensor | None]:
         if not self.learned_prior:
@@ -76,15 +81,14 @@ class CVAE(Autoencoder):
         return mean, logvar.clamp(*CLAMP)
 
     def encode(
-        self, x: Any, c: Any, *, mask: Any = None, size_factor: Any = None
+        self, x: Any, c: Any = None, *, mask: Any = None, size_factor: Any = None
     ) -> tuple[Tensor, Tensor]:
-        """`mu` and `logvar` of q(z | x, c)."""
-        return self.posterior(as_batch(self, x, self._each(c, len(x)), mask, size_factor))
+        """`mu` and `logvar` of q(z | x, c). A Dataset or a DataLoader may bring its own `c`."""
+        return methods.encode(self, x, c, mask, size_factor)
 
-    def decode(self, z: Any, c: Any, *, size_factor: Any = None) -> Tensor:
+    def decode(self, z: Any, c: Any, *, size_factor: Any = None) -> Any:
         """The mean of p(x | z, c), in the data's units."""
-        z = as_latents(self, z)
-        return observe(self, z, self._conditions(c, z.shape[0]), size_factor)
+        return methods.decode(self, z, c, size_factor)
 
     @inference
     def sample(
@@ -95,32 +99,39 @@ class CVAE(Autoencoder):
         *,
         size_factor: Any = None,
         generator: torch.Generator | None = None,
-    ) -> Tensor:
+    ) -> Any:
         """A draw for each row of `c`, or `n` for one condition; without `noise`, the means."""
-        c = self._each(c, None if n is None else checks.count("n", n, 0))
-        rows = c.shape[0] if n is None else n
-        return generate(self, rows, as_conditions(self, c, rows), size_factor, noise, generator)
+        n = None if n is None else checks.count("n", n, 0)
+        return methods.sample(self, n, c, noise, size_factor, generator)
 
     @inference
     def transfer(
         self, x: Any, source: Any, target: Any, *, mask: Any = None, size_factor: Any = None
-    ) -> Tensor:
+    ) -> Any:
         """`x`, encoded under the condition `source` and decoded under `target`.
 
         With a learned prior, z keeps its place relative to each condition's prior.
         """
-        z = self.encode(x, source, mask=mask, size_factor=size_factor)[0]
-        if self.learned_prior:
-            priors: list[Any] = [self.prior(self._conditions(c, len(z))) for c in (source, target)]
-            (old_mean, old_logvar), (new_mean, new_logvar) = priors
-            z = new_mean + (z - old_mean) * torch.exp(0.5 * (new_logvar - old_logvar))
-        return self.decode(z, target, size_factor=size_factor)
+        call = Call.on_data(self, x, source, mask, size_factor, "source")
+        targets = call.other_conditions("target", target)
+
+        def moved(chunk: Chunk) -> Tensor:
+            batch = as_batch(self, *chunk.data)
+            z = self.posterior(batch)[0]
+            new = as_conditions(self, targets(chunk), len(z))
+            if self.learned_prior:
+                priors: list[Any] = [self.prior(c) for c in (batch.c, new)]
+                (old_mean, old_logvar), (new_mean, new_logvar) = priors
+                z = new_mean + (z - old_mean) * torch.exp(0.5 * (new_logvar - old_logvar))
+            return observe(self, z, new, chunk.data.size_factor)
+
+        return call.rows(moved)
 
     @inference
     def log_likelihood(
         self,
         x: Any,
-        c: Any,
+        c: Any = None,
         samples: int = 100,
         *,
         mask: Any = None,
@@ -128,28 +139,7 @@ class CVAE(Autoencoder):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """An importance-sampled estimate of log p(x | c) for each row, in the data's units."""
-        return log_likelihood(
-            self, as_batch(self, x, self._each(c, len(x)), mask, size_factor), samples, generator
-        )
+        return methods.log_likelihood(self, x, c, samples, mask, size_factor, generator)
 
     def config(self) -> dict[str, Any]:
-        condition = self.condition
-        if isinstance(condition, Classes):
-            kind: dict[str, Sizes] = {
-                "n_classes": condition.counts if condition.shape else condition.counts[0]
-            }
-        else:
-            kind = {"condition_dim": condition.shape}
-        return {**super().config(), **kind, "learned_prior": self.learned_prior}
-
-    def _conditions(self, c: Any, rows: int) -> Tensor | None:
-        return as_conditions(self, self._each(c, rows), rows)
-
-    def _each(self, c: Any, rows: int | None) -> Tensor:
-        """`c` with a batch axis: one condition stands for every row."""
-        c, shape = on_device(self, "c", c), member(self, "condition").shape
-        if c.ndim == 0 or (c.shape == shape and shape != (1,)):
-            if rows is None:
-                raise ValueError("c is one condition, so n must say how many rows to draw")
-            c = c[None]
-        return c.expand(rows, *c.shape[1:]) if rows is not None and c.shape[0] == 1 else c
+        return {**super().config(), **self.condition.config(), "learned_prior": self.learned_prior}

@@ -1,10 +1,12 @@
 """What `for_data` chooses for each kind of data."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
+from ..data import Attributes, Form, Labels, Numbers, Schema
+from ..data.names import own_names
+from ..data.reading import labels_of
 from ..ops import checks
 from .core import Autoencoder
 from .training_defaults import TrainingDefaults
@@ -13,13 +15,18 @@ Model = TypeVar("Model", bound=Autoencoder)
 
 
 class Defaults(NamedTuple):
+    form: Form
     arguments: dict[str, Any]
     """For the constructor: `data_dim`, `latent_dim`, `hidden` and `likelihood`, at least."""
     training: TrainingDefaults = TrainingDefaults()
 
 
 def build_for_data(
-    kind: type[Model], x: Any, label_arguments: Mapping[str, Any], given: Mapping[str, Any]
+    kind: type[Model],
+    x: Any,
+    labels: Form | None,
+    label_arguments: Mapping[str, Any],
+    given: Mapping[str, Any],
 ) -> Model:
     """A model for `x`. `given` are the user's arguments, which win over all others."""
     defaults = defaults_for(x, given)
@@ -27,34 +34,41 @@ def build_for_data(
     if "n_attributes" in arguments and "latent_dim" not in given:
         arguments["latent_dim"] += _guided_coordinates(arguments["n_attributes"])
     model = kind(**arguments)
-    model.training_defaults = defaults.training
+    model.training_defaults, model.schema = defaults.training, Schema(defaults.form, labels)
     return model
 
 
 def defaults_for(x: Any, given: Mapping[str, Any]) -> Defaults:
     """Each kind of data has a branch here."""
-    x = checks.data("x", x)
-    shape = tuple(x.shape[1:]) or (1,)
-    features = x.shape[1:].numel()
-    likelihood = "bernoulli" if ((x == 0) | (x == 1)).all() else "gaussian"
+    form = Numbers.of(x)
+    features = math.prod(form.shape)
+    chunks = (chunk.data.x for chunk in Schema(form).open(x).chunks())
+    likelihood = "bernoulli" if all(((x == 0) | (x == 1)).all() for x in chunks) else "gaussian"
     sizes = {"latent_dim": min(features, 16), "hidden": 128 if features <= 256 else 256}
-    return Defaults({"data_dim": shape, "likelihood": likelihood, **sizes})
+    return Defaults(form, {"data_dim": form.shape, "likelihood": likelihood, **sizes})
 
 
-def condition_arguments(y: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Whole numbers are classes, and anything else is a real-valued condition."""
-    if given.keys() & {"n_classes", "condition_dim"}:
-        return {}
-    y = checks.data("y", y)
-    if y.is_floating_point():
-        return {"condition_dim": tuple(y.shape[1:]) or 1}
-    return {"n_classes": (y.long().amax(0) + 1).tolist()}
+def conditions_of(x: Any, y: Any, given: Mapping[str, Any]) -> tuple[Form, dict[str, Any]]:
+    """The form of a CVAE's y, and the constructor's arguments for it."""
+    y = labels_of(x, y)
+    is_real = len(y.shape) > 2 or ("condition_dim" in given and "n_classes" not in given)
+    labels = None if is_real else Labels.of(y)
+    if labels is None or not labels.counts:
+        shape = checks.counts("condition_dim", given.get("condition_dim", y.shape[1:] or 1))
+        return Numbers(shape, own_names(y)), {"condition_dim": shape}
+    if "n_classes" in given:
+        labels = labels.with_counts("n_classes", checks.counts("n_classes", given["n_classes"]))
+    return labels, labels.arguments()
 
 
-def attribute_arguments(y: Any) -> dict[str, Any]:
-    y = checks.data("y", y)
-    largest = torch.nan_to_num(y.reshape(len(y), -1).double()).amax(0)
-    return {"n_attributes": (largest.long() + 1).clamp(min=2).tolist()}
+def attributes_of(x: Any, y: Any, given: Mapping[str, Any]) -> tuple[Form, dict[str, Any]]:
+    """As `conditions_of`, for a GuidedVAE."""
+    labels = Attributes.of(labels_of(x, y))
+    if "n_attributes" in given:
+        counts = checks.counts("n_attributes", given["n_attributes"])
+        counts = counts if hasattr(given["n_attributes"], "__len__") else (2,) * counts[0]
+        labels = labels.with_counts("n_attributes", counts)
+    return labels, labels.arguments()
 
 
 def _guided_coordinates(n_attributes: Any) -> int:

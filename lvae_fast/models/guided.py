@@ -5,6 +5,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data import Attributes, Numbers
+from ..data.inputs import Chunk
+from ..data.names import listed
 from ..layers import Guidance
 from ..likelihoods import LikelihoodChoice
 from ..likelihoods.summary import Summary
@@ -12,8 +15,10 @@ from ..ops import checks, class_moments, reconstruction_loss
 from ..ops.internals import in_transform, member
 from ..reference.common import precision
 from .batch import Batch, as_batch, on_device
+from .calls import Call
 from .core import CLAMP, ModelOutput, Sizes
-from .defaults import attribute_arguments, build_for_data
+from .defaults import attributes_of, build_for_data
+from .generation import observe
 from .modes import inference
 from .vae import VAE
 
@@ -70,14 +75,15 @@ class GuidedVAE(VAE):
         super().__init__(data_dim, latent_dim, hidden, likelihood, encoder=encoder, decoder=decoder)
         self.guidance = Guidance(latent_dim, n_attributes, adversary, excitation, reversal)
         self.n_classes = self.guidance.n_classes
+        self.schema = self.schema._replace(y=Numbers((len(self.n_classes),)))
         self.register_buffer(
             "moments", torch.zeros(2, max(self.n_classes), len(self.guidance.slope))
         )
 
     @classmethod
-    def for_data(cls, x: Any, y: Any, **arguments: Any) -> "GuidedVAE":  # type: ignore[override]
+    def for_data(cls, x: Any, y: Any = None, **arguments: Any) -> "GuidedVAE":
         """As `VAE.for_data`, with an attribute for each column of `y`."""
-        return build_for_data(cls, x, attribute_arguments(y), arguments)
+        return build_for_data(cls, x, *attributes_of(x, y, arguments), arguments)
 
     def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
         z, y = out.z, on_device(self, "y", self.labels(y, out.z))
@@ -139,28 +145,54 @@ class GuidedVAE(VAE):
     def edit(
         self,
         x: Any,
-        attribute: int,
-        value: bool | int,
+        attribute: Any,
+        value: Any,
         *,
         mask: Any = None,
         size_factor: Any = None,
-    ) -> Tensor:
-        """`x` decoded with one attribute's coordinates at their training mean for `value`."""
-        own = self.guidance.coordinates(attribute)
-        classes = self.n_classes[attribute]
+    ) -> Any:
+        """`x` decoded with one attribute's coordinates at their training mean for `value`.
+
+        Args:
+            attribute: the name of a column of y, or its position.
+            value: a label as y holds it.
+        """
+        position = self._position(attribute)
+        own = self.guidance.coordinates(position)
+        means = self.class_means[self._class(position, value), own]
+        if means.isnan().any():
+            raise ValueError(
+                f"the model has not been trained on a row whose attribute {attribute!r} is {value}"
+            )
+
+        def edited(chunk: Chunk) -> Tensor:
+            z = self.posterior(as_batch(self, *chunk.data))[0].clone()
+            z[:, own] = means
+            return observe(self, z, None, chunk.data.size_factor)
+
+        return Call.on_data(self, x, None, mask, size_factor).rows(edited)
+
+    def _position(self, attribute: Any) -> int:
+        names = (self.schema.y and self.schema.y.names) or ()
+        if attribute in names:
+            return names.index(attribute)
+        if isinstance(attribute, int | np.integer):
+            return int(attribute)
+        allowed = (
+            f"one of {listed(names)} or a position" if names else "a position, as y had no names"
+        )
+        raise ValueError(f"attribute must be {allowed}, not {attribute!r}")
+
+    def _class(self, position: int, value: Any) -> int:
+        if isinstance(self.schema.y, Attributes):
+            return self.schema.y.class_of(position, value)
+        classes = self.n_classes[position]
         index = 0 if value == -1 and classes == 2 else value
         if index not in range(classes):
             raise ValueError(
                 f"value must be a bool or a class from 0 to {classes - 1}, not {value!r}"
             )
-        means = self.class_means[int(index), own]
-        if means.isnan().any():
-            raise ValueError(
-                f"the model has not been trained on a row whose attribute {attribute} is {value}"
-            )
-        z = self.encode(x, mask=mask, size_factor=size_factor)[0].clone()
-        z[:, own] = means
-        return self.decode(z, size_factor=size_factor)
+        return int(index)
 
     def labels(self, y: Any, like: Tensor) -> Tensor:
         return checks.rows("y", checks.data("y", y, like.device), (len(self.n_classes),))

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data import Schema
 from ..likelihoods import Likelihood
-from ..likelihoods.summary import Summary
+from ..likelihoods.summary import Summary, merge
 from ..ops import checks
 from .condition import Condition
 
@@ -24,6 +25,11 @@ class DataStatistics(nn.Module):
     data_shape: tuple[int, ...]
     observation: Likelihood
     condition: Condition
+    schema: Schema
+
+    def conditional_schema(self) -> Schema:
+        """The schema without a y that only guides the training."""
+        return self.schema if self.condition.width else Schema(self.schema.x)
 
     def data_dtypes(self) -> dict[str, torch.dtype]:
         """For "x" and "y", the narrowest floating dtype that they may be converted to."""
@@ -56,8 +62,11 @@ class DataStatistics(nn.Module):
             self.check_labels(y, first_row)
         self.observation.check_size_factor(size_factor is not None)
         if size_factor is not None:
-            rule = "must be positive"
-            checks.within("size_factor", size_factor, rule, math.ulp(0), first_row=first_row)
+            self.check_size_factors(size_factor, first_row)
+
+    def check_size_factors(self, size_factor: Tensor, first_row: int = 0) -> None:
+        rule = "must be positive"
+        checks.within("size_factor", size_factor, rule, math.ulp(0), first_row=first_row)
 
     def unset_statistics(self) -> list[str]:
         """Which of "x" and "y" the model needs statistics of, and has none for."""
@@ -98,13 +107,16 @@ class DataStatistics(nn.Module):
 
         The first `fit` does this. Call it before training in a loop of your own.
         """
-        x = checks.rows("x", checks.data("x", x), self.data_shape)
-        mask = None if mask is None else checks.mask(mask, x)
-        y = self.condition.tensor(y, x) if self.condition.has_statistics else None
-        if size_factor is not None:
-            size_factor = checks.size_factor(size_factor, self.observation.name, len(x), x.device)
-        self.check_values(x, y, mask, size_factor)
-        self.apply_statistics(self.summarize(x, y, mask, size_factor))
+        schema = self.schema if self.condition.has_statistics else Schema(self.schema.x)
+        source = schema.open(x, y, mask, size_factor)
+        found: dict[str, Summary] = {}
+        first_row = None
+        for data, first_row in source.chunks(check=lambda data: self.check_values(*data)):
+            found = merge(found, self.summarize(*data, first_row=first_row))
+        if first_row is None:
+            raise ValueError("x has no rows")
+        self.apply_statistics(found)
+        self.schema = self.schema.named(source.names())
 
     def finish_training(
         self,

@@ -5,12 +5,10 @@ from torch import Tensor, nn
 
 from ..likelihoods import LikelihoodChoice
 from ..ops import checks
-from .batch import as_batch, as_latents
+from . import methods
 from .condition import Condition
 from .core import Autoencoder, Sizes
 from .defaults import build_for_data
-from .generation import generate, observe
-from .importance import log_likelihood
 from .modes import inference
 
 
@@ -44,15 +42,15 @@ class VAE(Autoencoder):
 
         Any of the constructor's `arguments` that is given is used as it is.
         """
-        return build_for_data(cls, x, {}, arguments)
+        return build_for_data(cls, x, None, {}, arguments)
 
     def encode(self, x: Any, *, mask: Any = None, size_factor: Any = None) -> tuple[Tensor, Tensor]:
         """`mu` and `logvar` of q(z | x)."""
-        return self.posterior(as_batch(self, x, None, mask, size_factor))
+        return methods.encode(self, x, None, mask, size_factor)
 
-    def decode(self, z: Any, *, size_factor: Any = None) -> Tensor:
+    def decode(self, z: Any, *, size_factor: Any = None) -> Any:
         """The mean of p(x | z), in the data's units."""
-        return observe(self, as_latents(self, z), None, size_factor)
+        return methods.decode(self, z, None, size_factor)
 
     @inference
     def sample(
@@ -62,9 +60,9 @@ class VAE(Autoencoder):
         *,
         size_factor: Any = None,
         generator: torch.Generator | None = None,
-    ) -> Tensor:
+    ) -> Any:
         """`n` draws from the model, or without `noise` the decoded means of `n` draws of z."""
-        return generate(self, checks.count("n", n, 0), None, size_factor, noise, generator)
+        return methods.sample(self, checks.count("n", n, 0), None, noise, size_factor, generator)
 
     @inference
     def log_likelihood(
@@ -77,4 +75,4 @@ class VAE(Autoencoder):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """An importance-sampled estimate of log p(x) for each row, in the data's units."""
-        return log_likelihood(self, as_batch(self, x, None, mask, size_factor), samples, generator)
+        return methods.log_likelihood(self, x, None, samples, mask, size_factor, generator)

@@ -13,7 +13,7 @@ _TEXT = ". A model made by for_data takes text and categories; any other needs n
 
 def is_instance(value: Any, module: str, name: str) -> bool:
     """`isinstance` for a class of a package that is optional, or slow to import."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_frame(value: Any) -> bool:
@@ -26,8 +26,8 @@ def is_series(value: Any) -> bool:
 
 def is_missing(array: np.ndarray) -> np.ndarray:
     """Where the array holds None, NaN, NaT or `pandas.NA`."""
-    if "pandas" in sys.modules:
-        return sys.modules["pandas"].isna(array)
+    if pandas := sys.modules.get("pandas"):
+        return pandas.isna(array)
     return (array != array) | np.equal(array.astype(object), np.array(None))
 
 
@@ -67,8 +67,9 @@ def from_array(name: str, value: Any) -> Tensor:
         elif array.dtype == np.longdouble:
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        hint = _TEXT if "string" in str(error) else ""
-        raise TypeError(f"{name} must be a rectangular array of numbers: {error}{hint}") from None
+        if "string" in str(error):
+            raise TypeError(f"{name} must hold numbers ({error}){_TEXT}") from None
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{name} must hold numbers, not {array.dtype}{_TEXT}")
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)

@@ -32,6 +32,10 @@ class BadValue(ValueError):
         super().__init__(name, value, row, column, rule, noun)
         self.name, self.value, self.row, self.column, self.rule, self.noun = self.args
 
+    def reworded(self, **changes: Any) -> "BadValue":
+        parts = ("name", "value", "row", "column", "rule", "noun")
+        return BadValue(**dict(zip(parts, self.args, strict=True)) | changes)
+
     def __str__(self) -> str:
         value = self.value.item() if isinstance(self.value, np.number | np.str_) else self.value
         shown = f"{value:g}" if isinstance(value, float) and not self.noun else repr(value)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data import Data
 from ..ops import graphs, native
 from ..ops.router import can_read
 from .eager import EagerStep
 from .paths import Paths, Setup
-from .sources import Data
 from .step import Path, ReplayedStep
 
 _MOST_STEPS = 8  # kept at a time, each for batches of one shape

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data import Data
 from ..ops import graphs, native
 from ..ops.generators import restored_afterwards
 from ..ops.internals import WatchingMode
 from .objective import Objective
 from .optimizer import Optimizer
 from .snapshots import Snapshots
-from .sources import Data
 from .step import Path, ReplayedStep
 from .tables import Tables
 

@@ -14,6 +14,7 @@ from .progress import Progress
 from .world import World
 
 _LOADER = f"{files.TRAINING}loader/generator"
+_OLD_CHECKSUM = "data checksum"  # a setting that is compared with files of format 1 alone
 
 
 class Checkpoint:
@@ -56,6 +57,7 @@ class Checkpoint:
         The default betas depend on the number of epochs, which may grow, so they always match.
         """
         self._settings = json.loads(json.dumps({**self.model.description(), **settings}))
+        del self._settings["schema"]  # the data's values count, and not what holds or names them
         self._betas, self._is_default_beta = list(betas), is_default_beta
         content = self.world.on_first(
             lambda: files.read(self._target) if self._target.exists() else None
@@ -119,7 +121,7 @@ class Checkpoint:
             tensors[_LOADER] = self.generator.get_state()
         description = {
             **self.model.description(),
-            "settings": self._settings,
+            "settings": {k: v for k, v in self._settings.items() if k != _OLD_CHECKSUM},
             "betas": self._betas,
             "is_default_beta": self._is_default_beta,
             "progress": {name: value for name, value in vars(progress).items() if name != "best"},

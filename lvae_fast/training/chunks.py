@@ -10,7 +10,8 @@ from torch import Tensor
 from .batchwise import Batchwise
 from .eager import EagerStep
 from .paths import Paths, Setup
-from .sources import Chunk, InMemory, Source
+from .sources import Chunk, Shuffled, Source
+from .staging import Staging
 from .step import Path, ReplayedStep
 
 # The most steps between looks at the losses: recorded ones, and any others.
@@ -25,9 +26,9 @@ class Result(NamedTuple):
 
 
 class ChunkRunner:
-    """Data on the model's device is gathered by the steps themselves, many to a call.
+    """The steps gather their own batches, many to a call: from the data, or else from a `Staging`.
 
-    Any other data goes batch by batch, as in `TrainStep`. `counts` has each path's number of steps.
+    A loader's go one by one, as in `TrainStep`. `counts` has each path's number of steps.
     """
 
     def __init__(self, setup: Setup, source: Source) -> None:
@@ -42,9 +43,8 @@ class ChunkRunner:
         self._paths, self.chunk_steps = paths, _SHORT
         self._replayed: dict[int, ReplayedStep] = {}
         self._eager: EagerStep | None = None
-        source = self.source
-        if isinstance(source, InMemory) and not paths.only_eager and source.is_on(paths.model):
-            self._make_steps(paths, source)
+        if isinstance(self.source, Shuffled) and not paths.only_eager:
+            self._make_steps(paths, self.source)
         return paths
 
     def run(self, chunk: Chunk, beta: float, schedule: np.ndarray) -> Result:
@@ -52,7 +52,7 @@ class ChunkRunner:
         metrics: list[Tensor] = []
         sizes: list[int] = []
         if self._replayed:
-            for rows in chunk.rows:
+            for rows in self._locate(chunk.rows):
                 (count, size), first = rows.shape, len(sizes)
                 step = self._replayed[size]
                 step.run(beta, schedule[first : first + count], rows)
@@ -63,19 +63,23 @@ class ChunkRunner:
         runner = self._eager or self.batchwise
         for i, (batch, weight) in enumerate(chunk.batches):
             metrics.append(runner.run(batch, beta, schedule[i : i + 1], weight))
-            sizes.append(len(batch.x))
+            sizes.append(len(batch.x) if weight else 0)
             self.counts[runner.path] += 1
         return Result(torch.stack(metrics, 1), sizes)
 
-    def _make_steps(self, paths: Paths, source: InMemory) -> None:
+    def _make_steps(self, paths: Paths, source: Shuffled) -> None:
         counts = source.batch_counts()
         work = sum(p.numel() for p in paths.parameters) * max(32, *counts)
         most = max(int((_GPU_WORK if paths.on_gpu else _CPU_WORK) / work), 4)
         most = min(most, _SHORT if paths.not_recorded else _LONG)
+        locate = source.rows_of_tensors
+        if (data := source.tensors_on(paths.model)) is None:
+            staging = Staging(source, paths.model.anchor, most)
+            data, locate, most = staging.data, staging.fill, staging.steps
         for size, count in counts.items():
-            step = paths.step(source.data, size, min(count, most))
+            step = paths.step(data, size, min(count, most))
             if isinstance(step, EagerStep):
                 self._replayed, self._eager = {}, step
                 return
             self._replayed[size] = step
-        self.chunk_steps = most
+        self.chunk_steps, self._locate = most, locate

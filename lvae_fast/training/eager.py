@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data import Data
 from ..ops import native
 from .objective import Objective
 from .optimizer import Optimizer
-from .sources import Data
 from .step import Path, Step
 from .tables import Tables
 

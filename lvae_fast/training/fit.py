@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
+from ..data.loaders import own_generators
 from ..models.files import PathLike
 from ..models.modes import mode
 from ..ops import checks
@@ -15,9 +15,9 @@ from . import survey
 from .checkpoint import Checkpoint
 from .epochs import Callback, Epochs, Observers
 from .history import History
+from .intake import Intake, undone_unless_trained
 from .paths import Setup
 from .progress import Progress
-from .sources import source
 from .world import World
 
 
@@ -50,15 +50,16 @@ def fit(
     unless `for_data` chose others.
 
     Args:
-        x: a tensor, array or data frame; or a DataLoader of `x`, `(x, y)` or
-            `(x, y, mask, size_factor)`, or of dicts with those keys.
+        x: a tensor, array, list, data frame or sparse matrix; or a Dataset or a DataLoader of `x`,
+            `(x, y)` or `(x, y, mask, size_factor)`, or of dicts with those keys.
         y: a CVAE's conditions or a GuidedVAE's labels.
         batch_size: rows for each process.
         beta: the KL's weight: a number, or a function of the epoch, which counts from 0.
         seed: fixes the rows' order, the noise and dropout; drawn from torch's generator if None.
         mask, size_factor, free_bits: as for the model's `forward`.
         decay: the last share of the steps, over which the learning rate falls to 0.
-        validation: held-out data, as a DataLoader or as one batch of it.
+        validation: held-out data, as `x` may be or as `(x, y, mask, size_factor)` or its start; or
+            the share of the rows to hold out, such as 0.1.
         patience: stop after this many epochs with no lower "val_loss", and keep the best weights.
         callback: called with each epoch's number and metrics; return True to stop.
         checkpoint: a file that is written after each epoch. If it exists, the run resumes from it.
@@ -90,35 +91,28 @@ def fit(
         raise ValueError(f"decay must be from 0 to 1, not {decay}")
     if patience is not None and checks.count("patience", patience) and validation is None:
         raise ValueError("patience needs validation data")
-    loader = x if isinstance(x, DataLoader) else None
-    if loader is not None and not (y is mask is size_factor is None):
-        raise ValueError("with a DataLoader, y, mask and size_factor must come in its batches")
 
     world = World(model.anchor.device)
     run = Progress(world.first(fresh_seed() if seed is None else seed))
     saver = resumed = None
     if checkpoint is not None:
-        saver = Checkpoint(checkpoint, setup.optimizer, getattr(loader, "generator", None), world)
+        generator = next(iter(own_generators(x)), None)
+        saver = Checkpoint(checkpoint, setup.optimizer, generator, world)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(mode(model, training=True))
+        stack.enter_context(undone_unless_trained(model))
 
-        sharing = batch_size, world, fast and world.size == 1
-        data = source(model, (x, y, mask, size_factor) if loader is None else loader, *sharing)
-        found = survey.Survey(model, data)
-        held_out = None if validation is None else source(model, validation, *sharing)
-        if held_out is not None:
-            survey.Survey(model, held_out, "validation")
+        move = fast and world.size == 1
+        given = x, y, mask, size_factor
+        intake = Intake(model, given, validation, batch_size, world, move, saver is not None)
+        data, held_out, found = intake.training, intake.held_out, intake.survey
         if saver is not None:
             settings = {
-                "number of rows": found.rows,
-                "data checksum": world.first(found.checksum),
-                "number of batches": found.steps,
-                "batch_size": batch_size * world.size if loader is None else loader.batch_size,
+                **intake.settings(),
                 "lr": lr,
                 "decay": float(decay),
                 "free_bits": setup.objective.free_bits,
-                "use of validation data": validation is not None,
                 "use of patience": patience is not None,
             }
             resumed = saver.resume(

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .. import layers
 from ..likelihoods import LIKELIHOODS
 from ..likelihoods.scaling import Scaling
-from ..models.condition import Classes, Condition, Values
+from ..models.condition import Classes, ClassesAndValues, Condition, Values
 from ..models.loading import MODELS
 from ..ops.internals import is_registered
 
@@ -27,7 +27,7 @@ OUR_MODULES: set[Any] = {
     *MODELS.values(),
     *(getattr(layers, name) for name in layers.__all__),
     *LIKELIHOODS.values(),
-    *(Scaling, Condition, Classes, Values),
+    *(Scaling, Condition, Classes, Values, ClassesAndValues),
 }
 _TORCH_LAYERS = {
     f"torch.nn.modules.{name}"

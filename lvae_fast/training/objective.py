@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..data import Data, is_encoded
 from ..models.core import Autoencoder
 from ..ops import checks, graphs
 from ..ops.generators import Generators
 from ..reference.noise import draw_seed
-from .sources import Data
 
 
 class Objective(NamedTuple):
@@ -60,6 +60,10 @@ class Objective(NamedTuple):
         context: Any = contextlib.nullcontext()
         if self.autocast:
             context = torch.autocast(batch.x.device.type, self.autocast, cache_enabled=False)
-        with context:
-            out = module(batch.x, batch.y, beta=beta, **options)
+        before = is_encoded.set(True)
+        try:
+            with context:
+                out = module(batch.x, batch.y, beta=beta, **options)
+        finally:
+            is_encoded.reset(before)
         return [getattr(out, name) for name in model.metric_names]

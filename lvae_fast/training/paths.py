@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..data import Data
 from ..layers import ReparameterizeKL
 from ..ops import internals, native
 from ..ops.program import Unrecordable
@@ -17,7 +18,6 @@ from .objective import Objective
 from .optimizer import Optimizer
 from .recorded import RecordedStep
 from .seeds import may_draw
-from .sources import Data
 from .step import ReplayedStep
 from .tables import Tables
 

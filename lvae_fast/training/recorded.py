@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..data import Data
 from ..ops.adam import Update
 from ..ops.batches import gather
 from ..ops.program import Program
 from .objective import Objective
 from .optimizer import Optimizer
 from .recorder import Recorder
-from .sources import Data
 from .step import Path, ReplayedStep
 from .tables import Tables
 

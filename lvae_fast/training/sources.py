@@ -1,73 +1,26 @@
-"""Data, in memory or from a DataLoader, as chunks of consecutive batches."""
+"""Data for training: each epoch's batches, and each process's share of them."""
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler
 
+from ..data import Data, Fingerprint, Inputs, Stream
+from ..data.inputs import Check
+from ..data.inputs import Chunk as Piece
+from ..data.loaders import seeded
 from ..models.core import Autoencoder
-from ..ops import checks, graphs, native
 from ..ops.batches import shuffled
+from ..ops.generators import Generators
 from .world import World
 
-# What a pass over the data holds at a time. A GPU's piece is larger, because each costs waits.
-_PIECE, _GPU_PIECE = 2**19, 2**24  # elements
-# How much of a GPU's free memory the data may take. The user's networks may need much of it.
-_ROOM, _ROOM_BESIDE_OWN_NETWORKS = 0.5, 0.1
-_HOST = torch.empty(0, device="cpu")
-
-
-class Data(NamedTuple):
-    """Rows of what a model takes, in the user's dtypes."""
-
-    x: Tensor
-    y: Tensor | None = None
-    mask: Tensor | None = None
-    size_factor: Tensor | None = None
-
-    @staticmethod
-    def checked(
-        model: Autoencoder, x: Any, y: Any = None, mask: Any = None, size_factor: Any = None
-    ) -> "Data":
-        x = checks.rows("x", checks.data("x", x), model.data_shape).detach()
-        if mask is not None:
-            mask = checks.mask(mask, x)
-        if size_factor is not None:
-            size_factor = checks.size_factor(size_factor, model.likelihood, len(x)).detach()
-        y = model.labels(y, _HOST)  # an array stays on the CPU, where it can be checked
-        if y is not None and len(y) != len(x):
-            raise ValueError(f"y has {len(y)} rows, but x has {len(x)}")
-        return Data(x, None if y is None else y.detach(), mask, size_factor)
-
-    @staticmethod
-    def unpacked(model: Autoencoder, batch: Any) -> "Data":
-        """From `x`, a sequence in the order of the fields, or a mapping with their names."""
-        if isinstance(batch, Mapping):
-            return Data.checked(model, *(batch.get(name) for name in Data._fields))
-        return (
-            Data.checked(model, *batch)
-            if isinstance(batch, tuple | list)
-            else Data.checked(model, batch)
-        )
-
-    def columns(self) -> list[Tensor]:
-        return [t for t in self if t is not None]
-
-    def map(self, function: Any) -> "Data":
-        return Data(*(None if t is None else function(t) for t in self))  # type: ignore[arg-type]
-
-    def part(self, rows: slice) -> "Data":
-        return self.map(lambda t: t[rows])
-
-    def take(self, rows: Tensor) -> "Data":
-        return self.map(lambda t: t.index_select(0, graphs.to_device(rows, t.device)))
-
-    def to(self, device: torch.device) -> "Data":
-        return self.map(lambda t: graphs.to_device(t, device))
+# Every pass outside training has this seed, so that it sees the same rows in every run and process.
+_FIXED_SEED = 0
+_COMPARED_BATCHES = 8  # to tell whether the processes' loaders are the same
+_ALL = slice(None)
 
 
 class Chunk(NamedTuple):
@@ -75,52 +28,48 @@ class Chunk(NamedTuple):
 
     steps: int
     batches: Iterable[tuple[Data, float]]
-    rows: list[Tensor]  # for data in memory: `[steps, batch]`, and then any odd last batch
+    rows: list[Tensor]  # for `Shuffled`: `[steps, batch]`, and then any odd last batch
 
 
-class InMemory:
-    """Every process holds all rows, and takes its share of each shuffled batch."""
+class Shuffled:
+    """Every process can read all rows, and takes its share of each shuffled batch."""
 
-    def __init__(self, data: Data, batch_size: int, world: World, lone_row: bool = True) -> None:
+    def __init__(self, inputs: Inputs, batch_size: int, world: World, lone_row: bool) -> None:
         """Without `lone_row`, a last batch of one row joins the one before it."""
-        self.data, self.batch_size, self.world = data, batch_size * world.size, world
-        rows = len(data.x)
-        joins = not lone_row and rows > 1 and rows % self.batch_size == 1
-        self.count = -(-rows // self.batch_size) - joins
+        self.inputs, self.batch_size, self.world = inputs, batch_size * world.size, world
+        joins = not lone_row and inputs.rows > 1 and inputs.rows % self.batch_size == 1
+        self.count = -(-inputs.rows // self.batch_size) - joins
+        self._generators = Generators(_FIXED_SEED) if inputs.may_vary else None
 
     def batch_counts(self) -> dict[int, int]:
         """How many batches of each size an epoch has."""
-        last = len(self.data.x) - (self.count - 1) * self.batch_size
+        last = self.inputs.rows - (self.count - 1) * self.batch_size
         return collections.Counter({self.batch_size: self.count - 1}) + collections.Counter([last])
 
-    def is_on(self, model: Autoencoder) -> bool:
-        return all(t.device == model.anchor.device for t in self.data.columns())
+    def tensors_on(self, model: Autoencoder) -> Data | None:
+        """All the data, if it is on the model's device and needs no conversion."""
+        data = self.inputs.tensors()
+        is_there = data and all(t.device == model.anchor.device for t in data.columns())
+        return data if is_there else None
 
-    def move_to(self, model: Autoencoder) -> None:
-        """Moves the data to the model's GPU, if there is room to spare."""
-        device = model.anchor.device
-        if native.is_gpu(model.anchor) and not self.is_on(model):
-            needed = sum(t.nbytes for t in self.data.columns() if t.device != device)
-            room = _ROOM_BESIDE_OWN_NETWORKS if model.own_networks else _ROOM
-            if needed < room * torch.cuda.mem_get_info(device)[0]:
-                self.data = self.data.map(lambda t: t.to(device))
+    def rows_of_tensors(self, tables: list[Tensor]) -> list[Tensor]:
+        """Where the tables' rows are in `tensors_on`, which has any held-out ones as well."""
+        selection = self.inputs.selection
+        return tables if selection is None else [selection[table] for table in tables]
 
-    def pieces(self) -> Iterator[Data]:
+    def read(self, rows: Tensor) -> Data:
+        with self._generators.lent() if self._generators else contextlib.nullcontext():
+            return self.inputs.read(rows)
+
+    def pieces(self, check: Check | None = None) -> Iterator[Piece]:
         """This process's share of the rows, in order."""
-        x = self.data.x
-        elements = _GPU_PIECE if native.is_gpu(x) else _PIECE
-        mine, step = self.world.share(len(x)), max(elements // max(x.shape[1:].numel(), 16), 1)
-        for first in range(mine.start, mine.stop, step):
-            yield self.data.part(slice(first, min(first + step, mine.stop)))
-
-    def first_row(self) -> int:
-        return self.world.share(len(self.data.x)).start
-
-    def steps(self, pieces: int) -> int:
-        return self.count
+        pieces = self.inputs.chunks(None, check, self.world.share(self.inputs.rows))
+        return seeded(lambda: pieces, _FIXED_SEED) if self.inputs.may_vary else pieces
 
     def chunks(self, epoch: int, key: int, steps: int) -> Iterator[Chunk]:
-        n, size = len(self.data.x), self.batch_size
+        n, size = self.inputs.rows, self.batch_size
+        if self._generators:  # a Dataset may draw random changes to its rows
+            self._generators = Generators(key - 1 - self.world.rank)
         for first in range(0, self.count, steps):
             count = min(steps, self.count - first)
             stop = n if first + count == self.count else (first + count) * size
@@ -133,58 +82,73 @@ class InMemory:
     def _batches(self, tables: list[Tensor]) -> Iterator[tuple[Data, float]]:
         for rows in itertools.chain(*tables):
             mine, share = self.world.batch_share(len(rows))
-            yield self.data.take(rows[mine]), share
+            yield self.read(rows[mine]), share
 
 
 class Loaded:
-    """A DataLoader's batches. Unless it has a DistributedSampler, processes split each of them."""
+    """A DataLoader's batches. Processes split each of them only if they all get the same ones.
 
-    def __init__(self, model: Autoencoder, loader: DataLoader[Any], world: World) -> None:
-        self.model, self.loader, self.world = model, loader, world
-        self.sharded = isinstance(loader.sampler, DistributedSampler)
+    `count` is the number of batches in the last whole pass of `pieces`.
+    """
 
-    def _whole(self) -> Iterator[Data]:
-        return (Data.unpacked(self.model, batch) for batch in self.loader)
+    def __init__(self, inputs: Stream, world: World, trains: bool) -> None:
+        self.inputs, self.world, self.count = inputs, world, 0
+        self.batch_size = inputs.loader.batch_size
+        self.is_shared = world.size > 1 and inputs.sharder is None and self._all_agree(trains)
 
-    def _batches(self) -> Iterator[tuple[Data, float]]:
-        for data in self._whole():
-            mine, share = (
-                (slice(None), 1.0) if self.sharded else self.world.batch_share(len(data.x))
-            )
-            yield data.part(mine), share
-
-    def pieces(self) -> Iterator[Data]:
-        for data in self._whole():
-            yield data if self.sharded else data.part(self.world.share(len(data.x)))
-
-    def first_row(self) -> int:
-        return 0
-
-    def steps(self, pieces: int) -> int:
-        return pieces
+    def pieces(self, check: Check | None = None) -> Iterator[Piece]:
+        """Each row goes to one process, once."""
+        own_rows, count = self.inputs.rows_without_padding(), 0
+        with self.inputs.generators_kept(_FIXED_SEED):
+            for batch in self._start(0, _FIXED_SEED):
+                count += 1
+                mine = self.world.share(batch.rows) if self.is_shared else _ALL
+                if own_rows is not None:
+                    mine = slice(max(own_rows - batch.first_row, 0))
+                yield from batch.chunks(batch.rows, check, mine)
+        self.count = count
 
     def chunks(self, epoch: int, key: int, steps: int) -> Iterator[Chunk]:
-        if isinstance(self.loader.sampler, DistributedSampler):
-            self.loader.sampler.set_epoch(epoch)
-        # A loader draws its order when it starts. All processes must get the same one.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(key)
-            batches = self._batches()
-            first = next(batches, None)
-        while first is not None:
+        batches = self._batches(self._start(epoch, key))
+        while (first := next(batches, None)) is not None:
             yield Chunk(steps, itertools.chain([first], itertools.islice(batches, steps - 1)), [])
-            first = next(batches, None)
+
+    def _start(self, epoch: int, seed: int) -> Iterator[Inputs]:
+        self.inputs.set_epoch(epoch)
+        return (batch for batch in seeded(self.inputs.batches, seed) if batch.rows)
+
+    def _batches(self, batches: Iterator[Inputs]) -> Iterator[tuple[Data, float]]:
+        if not (self.world.size == 1 or self.is_shared or self.inputs.sharder):
+            yield from self._uneven(batches)
+            return
+        for batch in batches:
+            mine, share = self.world.batch_share(batch.rows) if self.is_shared else (_ALL, 1.0)
+            yield batch.read(mine), share
+
+    def _uneven(self, batches: Iterator[Inputs]) -> Iterator[tuple[Data, float]]:
+        """A process whose shard has ended repeats its last batch, with no weight."""
+        data = None
+        while True:
+            batch = next(batches, None)
+            data, rows = (data, 0) if batch is None else (batch.read(), batch.rows)
+            counts, have_data = zip(*self.world.gather((rows, data is not None)), strict=True)
+            if not sum(counts):
+                return
+            if data is None or not all(have_data):
+                raise ValueError(f"{self.inputs.name} gives one of the processes no rows at all")
+            yield data, rows * self.world.size / sum(counts)
+
+    def _all_agree(self, trains: bool) -> bool:
+        """Whether the first batches are the same everywhere, from the seeds that they will have."""
+        found, stream = Fingerprint(), self.inputs
+        # The survey reports bad data, and does so in every process.
+        with (
+            contextlib.suppress(TypeError, ValueError),
+            stream.generators_kept(None if trains else _FIXED_SEED),
+        ):
+            for batch in itertools.islice(self._start(0, _FIXED_SEED), _COMPARED_BATCHES):
+                found.add(batch.read(), batch.first_row)
+        return all(digests == found.digests() for digests in self.world.gather(found.digests()))
 
 
-Source = InMemory | Loaded
-
-
-def source(model: Autoencoder, given: Any, batch_size: int, world: World, move: bool) -> Source:
-    """From a DataLoader, or from what `Data.unpacked` takes. With `move`, that may go to a GPU."""
-    if isinstance(given, DataLoader):
-        return Loaded(model, given, world)
-    # The user's networks may have batch norm, which refuses one row.
-    held = InMemory(Data.unpacked(model, given), batch_size, world, lone_row=not model.own_networks)
-    if move:
-        held.move_to(model)
-    return held
+Source = Shuffled | Loaded

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from ..data import Data
 from ..ops.adam import Update, adam
 from ..ops.program import Link
 from .objective import Objective
 from .optimizer import Optimizer
-from .sources import Data
 from .tables import Tables
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data import Data
 from ..ops import checks
 from .batchwise import Batchwise
 from .paths import Setup
-from .sources import Data
 from .step import Path
 
 
@@ -75,7 +75,7 @@ class TrainStep:
         lr = checks.finite("lr", self.lr if lr is None else lr, 0)
         batch, steps = Data(x, y, mask, size_factor), self._steps
         steps.refresh()
-        if not steps.has_seen(batch):
+        if not (self._model.schema.is_plain and steps.has_seen(batch)):
             batch = self._checked(batch)
         metrics = steps.run(batch, beta, (lr,))
         self._count += 1
@@ -102,7 +102,10 @@ class TrainStep:
     def _checked(self, given: Data) -> Data:
         if isinstance(given.x, tuple | list) and all(isinstance(t, Tensor) for t in given.x):
             raise TypeError("x must be one tensor, not a sequence of them: call step(*batch)")
-        batch = Data.checked(self._model, *given)
+        model = self._model
+        inputs = model.schema.open_batch(*given)
+        batch = inputs.read().map(Tensor.detach)
+        model.observation.check_size_factor(batch.size_factor is not None)
         if not len(batch.x):
             raise ValueError("x has no rows")
         if self.path is None and self._model.unset_statistics():
@@ -111,4 +114,6 @@ class TrainStep:
                 "model.set_statistics(x, y) with the training data first",
                 stacklevel=3,
             )
+        if (schema := model.schema.named(inputs.names())) != model.schema:
+            model.schema = schema
         return batch

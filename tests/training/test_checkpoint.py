@@ -96,7 +96,7 @@ def test_a_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
         (specimen, {"decay": 0.5}, "whose decay was 0.3"),
         (specimen, {"beta": 2}, "whose beta in epoch 0 was 1.0"),
         (specimen, {"beta": lambda epoch: 1 + (epoch == 2)}, "whose beta in epoch 2 was 1.0"),
-        (specimen._replace(x=specimen.x + 1), {}, "checksum"),
+        (specimen._replace(x=specimen.x + 1), {}, "data in x"),
         (make("CVAE"), {}, "whose model was VAE"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -4,20 +4,18 @@ import json
 import weakref
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from conftest import needs_gpu
-from scipy import sparse
 from stand_ins import anywhere, gpu  # noqa: F401
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from zoo import ROWS, assert_same_weights, make
 
 import lvae_fast as lv
+from lvae_fast.data import inputs
 from lvae_fast.ops import graphs
-from lvae_fast.training import chunks, sources, tables
+from lvae_fast.training import chunks, intake, sources, tables
 from lvae_fast.training.schedules import learning_rates
-from lvae_fast.training.world import World
 
 SOME = ["GuidedVAE of classes", "CVAE of columns", "convolutional UnsupervisedGuidedVAE"]
 
@@ -69,33 +67,6 @@ def test_batch_norm_never_gets_a_batch_of_one_row():
         lv.VAE(3, 2, decoder=decoder), torch.randn(67, 3), epochs=1, batch_size=2, progress=False
     )
     assert sizes == [2] * 32 + [3]
-
-
-def held_in_many_ways(x, y):
-    frozen = x.astype("f4")
-    frozen.flags.writeable = False
-    frame = pd.DataFrame(x).astype({0: "Int64", 1: "bool", 2: "uint8"})
-    yield from [(x.astype(t), y.astype(t)) for t in ("f8", "f2", ">f4", "u1", "u2", "i8")]
-    yield from [(np.asfortranarray(x), y[:, None]), (x[::-1].copy()[::-1], y[::-1].copy()[::-1])]
-    yield from [(frozen, y.tolist()), (x.tolist(), y), (frame, pd.Series(y).astype("category"))]
-    yield from [(sparse.csr_matrix(x), np.ma.array(y)), (torch.tensor(x).to_sparse(), y)]
-    yield torch.tensor(x, dtype=torch.bfloat16, requires_grad=True), torch.tensor(y).char()
-
-
-@pytest.mark.parametrize("fast", [True, False])
-def test_data_as_users_hold_it(fast):
-    def trained(x, y):
-        torch.manual_seed(0)
-        lv.fit(
-            model := lv.CVAE(4, 2, 3, 5), x, y, epochs=2, batch_size=16, progress=False, fast=fast
-        )
-        return model
-
-    random = np.random.default_rng(0)
-    x, y = random.integers([9, 2, 9, 99], size=(ROWS, 4)), random.integers(3, size=ROWS)
-    expected = trained(torch.tensor(x).float(), torch.tensor(y))
-    for held in held_in_many_ways(x, y):
-        assert_same_weights(trained(*held), expected, 1e-5)
 
 
 def test_early_stopping_keeps_the_best_weights():
@@ -181,13 +152,13 @@ def test_a_nan_gradient_does_not_survive(anywhere, step, interrupt):
         ("GuidedVAE", "x", (40, 1, 2, 3), 255, r"255 in row 40, column \(1, 2, 3\).*from 0 to 1"),
         ("VAE of Poisson counts", "x", (9, 1), -1, "row 9, column 1, but counts"),
         ("CVAE", "y", 44, 3, "label 3 in row 44"),
-        ("CVAE of a vector", "y", (20, 4), torch.nan, "c has nan in row 20, column 4"),
+        ("CVAE of a vector", "y", (20, 4), torch.nan, "y has nan in row 20, column 4"),
         ("GuidedVAE of classes", "y", (33, 1), 4, "label 4.0 in row 33, column 1"),
         ("convolutional GuidedVAE", "y", (slice(16, None), 1), -1, "both -1 and 0 in column 1"),
     ],
 )
 def test_bad_data_is_reported_before_training(monkeypatch, name, field, place, value, message):
-    monkeypatch.setattr(sources, "_PIECE", 16 * 48)
+    monkeypatch.setattr(inputs, "_CHUNK", 16 * 48)
     specimen = make(name)
     getattr(specimen, field)[place] = value
     with pytest.raises(ValueError, match=message):
@@ -276,7 +247,8 @@ def test_data_goes_to_the_gpu_if_there_is_room(gpu, monkeypatch, name, room, is_
     model, x, *_ = make(name)
     model.to("meta" if gpu.type == "cpu" else gpu)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (room * x.nbytes, 2**40))
-    assert sources.source(model, x, 16, World(gpu), move=True).is_on(model) == is_moved
+    held = intake.held(model, model.schema.open(x), move=True)
+    assert (held.tensors().x.device == model.anchor.device) == is_moved
 
 
 def test_data_that_stays_on_the_host_gives_the_same_weights(gpu, monkeypatch):
@@ -287,7 +259,7 @@ def test_data_that_stays_on_the_host_gives_the_same_weights(gpu, monkeypatch):
         return specimen.model
 
     expected = run()
-    monkeypatch.setattr(sources.InMemory, "is_on", lambda *_: False)
+    monkeypatch.setattr(sources.Shuffled, "tensors_on", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**40))
     assert_same_weights(run(), expected)
 

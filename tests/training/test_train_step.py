@@ -332,7 +332,7 @@ def test_labels_on_the_cpu_are_checked_when_the_rest_is_elsewhere(device):
 @pytest.mark.parametrize(
     ("name", "call", "error", "message"),
     [
-        ("CVAE", lambda step, x, y: step(x), TypeError, "c is required"),
+        ("CVAE", lambda step, x, y: step(x), TypeError, "y is required"),
         ("CVAE", lambda step, x, y: step([x, y]), TypeError, r"step\(\*batch\)"),
         ("CVAE", lambda step, x, y: step(x[:, :3], y), ValueError, r"shape \(rows, 5\)"),
         ("CVAE", lambda step, x, y: step(x, y[:9]), ValueError, "y has 9 rows"),
