@@ -16,6 +16,7 @@ from ..reference.common import with_free_bits
 from . import files
 from .batch import Batch, as_batch
 from .condition import Condition
+from .edits import find_edits
 from .statistics import DataStatistics
 from .training_defaults import TrainingDefaults
 
@@ -246,6 +247,7 @@ class Autoencoder(DataStatistics):
             "model": kind.__name__,
             "config": self.config(),
             "own_networks": self.own_networks,
+            "edits": find_edits(self, kind),
             "training_defaults": self.training_defaults._asdict(),
             "schema": self.schema.describe(),
         }

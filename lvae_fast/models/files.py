@@ -52,6 +52,8 @@ def check_writable(path: PathLike) -> None:
     target = Path(path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a directory")
+    if target.parent.is_file():
+        raise NotADirectoryError(f"{target.parent} is not a directory")
     with _temporary_file(target) as partial:
         partial.write_bytes(b"\0")
     _remove_leftovers(target)

@@ -21,9 +21,9 @@ def draw_seeds(count: int) -> Tensor:
     return redraw_seeds(torch.empty(count, dtype=torch.int64, device="cpu"))
 
 
-def redraw_seeds(seeds: Tensor) -> Tensor:
+def redraw_seeds(seeds: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """`draw_seeds`, in place."""
-    return seeds.random_(_SEEDS)
+    return seeds.random_(_SEEDS, generator=generator)
 
 
 def philox(counter: Sequence[Tensor], seed: Tensor) -> list[Tensor]:

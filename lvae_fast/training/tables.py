@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops import graphs, native
 from ..reference.common import precision
-from ..reference.noise import _SEEDS
+from ..reference.noise import redraw_seeds
 
 
 class Tables:
@@ -44,7 +44,7 @@ class Tables:
     def draw_seeds(self, steps: int, generator: torch.Generator | None) -> None:
         """On the CPU, for the next `fill`. None stands for torch's global generator."""
         seeds = self._seeds if steps == len(self._schedule) else self._seeds[:steps]
-        seeds.random_(_SEEDS, generator=generator)
+        redraw_seeds(seeds, generator)
 
     def fill(self, steps: int, beta: float, schedule: Any, rows: Tensor | None = None) -> None:
         """Sets up the first `steps` steps, and sends the tables to the device."""

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ Value = TypeVar("Value")
 
 
 class World:
+    has_used_a_group = False
+
     def __init__(self, device: torch.device) -> None:
         """Joins the default process group, and under `torchrun` starts it."""
         if (
@@ -23,10 +26,10 @@ class World:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             dist.init_process_group(dist.get_default_backend_for_device(device))
-            atexit.register(_close_group)
         self._device = device
         active = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if active else (0, 1)
+        World.has_used_a_group |= active
 
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""
@@ -85,7 +88,11 @@ class World:
         return torch.cuda.device(self._device) if is_cuda else contextlib.nullcontext()
 
 
+@atexit.register  # on import, so that it runs after any such function of the user's
 def _close_group() -> None:
-    """The group's threads abort the process if they are still at work when Python shuts down."""
-    if dist.is_initialized():
+    """Gloo's threads abort the process if they still hold a tensor when Python shuts down.
+
+    A process that has failed must not wait for the others, so it leaves the group as it is.
+    """
+    if World.has_used_a_group and dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

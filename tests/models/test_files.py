@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from zoo import ZOO, assert_same_weights, conv_networks, make
 
 import lvae_fast as lv
@@ -167,3 +169,102 @@ def test_two_writers_of_one_path_both_succeed(path, monkeypatch):
     (model := lv.VAE(3, 2, 4)).save(path)
     assert list(path.parent.iterdir()) == [path]
     assert_same_weights(lv.load(path), model)
+
+
+class Doubled(nn.SiLU):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def widen(model):
+    model.decoder[2], model.decoder[4] = nn.Linear(4, 7, bias=False), nn.Linear(7, 3)
+
+
+def edited(edit):
+    model = lv.CVAE(3, 2, 2, 4, learned_prior=True)
+    edit(model)
+    return model.eval()
+
+
+def assert_same_function(first, second):
+    x, c, eps = torch.randn(9, 3), torch.arange(9) % 2, torch.randn(9, 2)
+    assert torch.equal(first(x, c, eps=eps).loss, second(x, c, eps=eps).loss)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: setattr(model.decoder, "1", nn.LeakyReLU(0.3)),
+        lambda model: setattr(model.prior_network, "3", nn.Tanh()),
+        lambda model: model.decoder.append(nn.Softplus(beta=2)),
+        lambda model: model.encoder.insert(2, nn.Sequential(nn.LayerNorm(4), nn.Dropout(0.1))),
+        lambda model: model.encoder.insert(1, nn.BatchNorm1d(4, eps=0.5)),
+        lambda model: model.encoder.pop(1),
+        widen,
+    ],
+)
+def test_a_network_edited_with_plain_layers_loads_as_it_is(path, edit):
+    (model := edited(edit)).save(path)
+    lv.load(path).save(path)
+    assert_same_function(loaded := lv.load(path), model)
+    assert repr(loaded) == repr(model) and not loaded.own_networks
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: setattr(model.decoder, "1", Doubled()),
+        lambda model: setattr(model.decoder[1], "forward", torch.tanh),
+        lambda model: weight_norm(model.decoder[0]),
+    ],
+)
+def test_a_network_edited_with_code_must_be_passed_in_again(path, edit):
+    (model := edited(edit)).save(path)
+    with pytest.raises(ValueError, match="edited decoder: pass a new one"):
+        lv.load(path)
+    with pytest.raises(ValueError, match="another decoder than the one given"):
+        lv.load(path, decoder=edited(lambda _: None).decoder)
+    assert_same_function(lv.load(path, decoder=edited(edit).decoder), model)
+
+
+def test_another_part_edited_with_code_is_refused_but_not_lost(path):
+    def edit(model):
+        model.prior_network[1] = Doubled()
+
+    (model := edited(edit)).save(path)
+    with pytest.raises(ValueError, match=r"edited prior_network: .* load_state_dict"):
+        lv.load(path)
+    (again := edited(edit)).load_state_dict(safetensors.torch.load_file(path))
+    assert_same_function(again, model)
+
+
+def test_a_checkpoint_does_not_resume_into_an_edited_network(path):
+    make("VAE").fit(checkpoint=path)
+    (specimen := make("VAE")).model.decoder[1] = nn.Tanh()
+    with pytest.raises(ValueError, match="another run, whose edits"):
+        specimen.fit(checkpoint=path)
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        {"hidden": [2**24, 2**24]},
+        {"hidden": [4] * 10**6},
+        {"data_dim": [2**20, 2**20]},
+        {"latent_dim": 2**40},
+        {"latent_dim": 2**80},
+        {"n_attributes": 2**40},
+        {"n_attributes": [2**40], "latent_dim": 2**41},
+        {"adversary": [2**24, 2**24]},
+        {"hidden": None},
+        {"unheard_of": 1},
+    ],
+)
+def test_a_file_is_checked_before_a_model_of_its_claimed_size_is_built(path, claim):
+    """No machine has the memory for these, so building first would raise another error."""
+    model = lv.GuidedVAE(3, 2, 1, 4)
+    description = model.description()
+    files.write(path, model.state_dict(), description | {"config": description["config"] | claim})
+    with pytest.raises(ValueError, match=r"does not fit the model|is damaged") as caught:
+        lv.load(path)
+    assert "allocate" not in str(caught.value)

@@ -1,8 +1,13 @@
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
+
+from lvae_fast.training.world import World
 
 
 def test_two_processes(tmp_path):
@@ -22,4 +27,24 @@ def test_two_processes(tmp_path):
         text=True,
         timeout=300,
     )
-    assert result.stdout.count("finished") == 2, result.stdout[-300:] + result.stderr
+    ends = result.stdout.count("finished"), result.stdout.count("closed"), result.returncode
+    assert ends == (2, 2, 0), result.stdout[-300:] + result.stderr
+
+
+def test_objects_travel_through_the_models_own_gpu(monkeypatch):
+    """Whatever the current one is. Stand-ins note the GPU that is current in each collective."""
+
+    @contextlib.contextmanager
+    def device(chosen):
+        current.append(chosen.index)
+        yield
+        current.pop()
+
+    current, used = [0], []
+    world = World(torch.device("cuda", 3))
+    world.size = 2
+    monkeypatch.setattr(torch.cuda, "device", device)
+    for collective in ("all_gather_object", "broadcast_object_list"):
+        monkeypatch.setattr(torch.distributed, collective, lambda *_: used.append(current[-1]))
+    world.first(1), world.total(1), world.on_first(list)
+    assert used == [3, 3, 3] and current == [0]

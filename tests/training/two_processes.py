@@ -1,5 +1,6 @@
 """Run by test_distributed.py under torchrun, with two gloo processes on loopback."""
 
+import atexit
 import sys
 from pathlib import Path
 
@@ -9,10 +10,19 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-import lvae_fast as lv
+
+@atexit.register  # before lvae_fast's own, and so run after it
+def report():
+    """The job leaves its group open. Gloo's threads could abort it, unless they have ended."""
+    threads = [task.joinpath("comm").read_text() for task in Path("/proc/self/task").glob("*")]
+    if not (dist.is_initialized() or any("gloo_runloop" in name for name in threads)):
+        print("closed")
+
+
+import lvae_fast as lv  # noqa: E402
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from zoo import ROWS, ZOO, assert_same_weights, make
+from zoo import ROWS, ZOO, assert_same_weights, make  # noqa: E402
 
 
 def from_both(value):
@@ -93,7 +103,12 @@ def main():
     specimen.x[-1, 0] = torch.nan
     with pytest.raises(ValueError, match=f"row {ROWS - 1}"):
         specimen.fit()
-    dist.destroy_process_group()
+    with pytest.raises(OSError, match="cannot be written"):
+        make("VAE").fit(checkpoint="from rank 0/run")
+    if dist.get_rank() == 0:
+        Path("junk").write_text("junk")
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        make("VAE").fit(checkpoint="junk")
     print("finished")
 
 
