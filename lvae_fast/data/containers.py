@@ -16,7 +16,7 @@ Rows = slice | Tensor  # a range, or int64 positions on the CPU
 
 
 def is_pandas(value: Any) -> bool:
-    return is_frame(value) or is_series(value)
+    return not isinstance(value, (Tensor, np.ndarray)) and (is_frame(value) or is_series(value))
 
 
 def is_scipy_sparse(value: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .batch import Data
-from .containers import container, dataset_columns, unpack
+from .containers import container, dataset_columns, is_pandas, unpack
 from .fields import Field
 from .forms import Form, Numbers
 from .images import Images
@@ -142,7 +142,7 @@ class Schema(NamedTuple):
             nonlocal schema
             y = y if one_y is None else one_y
             inputs = schema._inputs(called, one_y is not None, x, y, mask, size_factor)
-            schema = schema.named(inputs.names())
+            schema = self.named(inputs.names()) if schema is self else schema
             return inputs
 
         return opened
@@ -158,13 +158,15 @@ class Schema(NamedTuple):
         if size_factor is not None:
             fields["size_factor"] = Field.of(called["size_factor"], size_factor, _PER_ROW)
         # Frames and series follow x's index. If x has none, they must agree among themselves.
-        first = next((field for field in fields.values() if field.labels is not None), None)
-        for role, field in fields.items():
-            fields[role] = field.aligned(fields["x"])
-            if first and fields["x"].labels is None and field.aligned(first).order is not None:
+        indexed = []
+        for role in list(fields)[1:]:
+            fields[role] = fields[role].aligned(fields["x"])
+            indexed += [fields[role]] if is_pandas(fields[role].value) else []
+        for field in indexed[1:] if not is_pandas(fields["x"].value) else ():
+            if field.aligned(indexed[0]).order is not None:
                 raise ValueError(
-                    f"{field.name} and {first.name} have different indexes, and {called['x']} has "
-                    "none to say which order its rows are in"
+                    f"{field.name} and {indexed[0].name} have different indexes, and {called['x']} "
+                    "has none to say which order its rows are in"
                 )
         return Inputs(fields)
 

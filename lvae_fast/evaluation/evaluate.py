@@ -43,19 +43,25 @@ def evaluate(
     source = model.schema.open(x, y, mask, size_factor)
     generator = torch.Generator(model.anchor.device).manual_seed(seed)
     by_class = _ByClass(model) if isinstance(model.condition, Classes) else None
-    parts, attribute_labels = [], []
+    # Only the probes need a code for every row.
+    needs_codes = isinstance(model, GuidedVAE) or factors is not None
+    moments, codes, attribute_labels = None, [], []
     with mode(model, training=False), restored_afterwards(model.anchor.device):
         for data, _ in source.chunks(rows_at_once(model), lambda data: model.check_values(*data)):
-            parts.append([t.cpu() for t in _encode(model, data, generator)])
+            nll, kl, z, mu, offset = _encode(model, data, generator)
+            moments = Moments.of(torch.cat([nll[:, None], kl, offset], 1)).merged(moments)
+            if needs_codes:
+                codes.append(torch.stack([z, mu]).cpu())
             if by_class:
                 by_class.add(data)
             elif isinstance(model, GuidedVAE) and data.y is not None:
                 attribute_labels.append(class_indices(data.y.cpu(), model.n_classes))
-        if not parts:
+        if moments is None:
             raise ValueError("x has no rows")
         classes = by_class.reports(generator) if by_class else []
-    nll, kl, z, mu, offset = (torch.cat(each).double().numpy() for each in zip(*parts, strict=True))
-    truth = None if factors is None else _checked_factors(factors, len(nll), source.labels)
+    rows = int(moments.number[0])
+    truth = None if factors is None else _checked_factors(factors, rows, source.labels)
+    all_z, all_mu = torch.cat(codes, 1).double().numpy() if codes else np.empty((2, 0))
 
     # scikit-learn takes a second to import, so it waits until it is needed.
     attributes, scores = [], None
@@ -63,22 +69,20 @@ def evaluate(
         from .probes import attribute_reports
 
         labels = torch.cat(attribute_labels).long().numpy()
-        attributes = attribute_reports(model.guidance, z, mu, labels, seed)
+        attributes = attribute_reports(model.guidance, all_z, all_mu, labels, seed)
     if truth is not None:
         from .disentanglement import disentanglement
 
-        scores = disentanglement(mu, truth, seed)
-    active, mean_nll, mean_kl = (
-        int((offset.var(0) > 0.01).sum()),
-        float(nll.mean()),
-        float(kl.sum(1).mean()),
-    )
+        scores = disentanglement(all_mu, truth, seed)
+    each_kl = moments.mean[1 : 1 + model.latent_dim].numpy()
+    mean_nll, mean_kl = float(moments.mean[0]), float(each_kl.sum())
+    active = int((moments.squares[-model.latent_dim :] / rows > 0.01).sum())
     return Report(
-        len(nll),
+        rows,
         -mean_nll - mean_kl,
         mean_nll,
         mean_kl,
-        kl.mean(0),
+        each_kl,
         active,
         active == 0,
         classes,

@@ -15,7 +15,7 @@ from ..data.results import joined
 from ..ops import checks
 from ..ops.router import can_read
 from .core import Autoencoder
-from .modes import mode
+from .modes import inference
 
 _ELEMENTS, _GPU_ELEMENTS = 2**20, 2**24  # of the data, at a time
 _LEAST_ROWS = 64  # fewer would not repay reading the weights
@@ -135,11 +135,15 @@ class Call(NamedTuple):
     def _joined(self, function: Callable[[Chunk], Any]) -> Any:
         if self.source is None:
             return function(self.only_chunk())
-        with contextlib.ExitStack() as stack:
-            if not self.keeps_graph:
-                stack.enter_context(torch.no_grad())
-                stack.enter_context(mode(self.model, training=False))
-            return joined(map(function, self.chunks), self.source.rows)
+        join = _join if self.keeps_graph else _join_in_inference
+        return join(self.model, map(function, self.chunks), self.source.rows)
+
+
+def _join(model: Autoencoder, results: Iterator[Any], rows: int | None) -> Any:
+    return joined(results, rows)
+
+
+_join_in_inference = inference(_join)
 
 
 def _through(
