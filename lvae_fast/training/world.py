@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ class World:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             dist.init_process_group(dist.get_default_backend_for_device(device))
+            atexit.register(_close_group)
         self._device = device
         active = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if active else (0, 1)
@@ -88,11 +90,18 @@ class World:
         return torch.cuda.device(self._device) if is_cuda else contextlib.nullcontext()
 
 
-@atexit.register  # on import, so that it runs after any such function of the user's
-def _close_group() -> None:
-    """Gloo's threads abort the process if they still hold a tensor when Python shuts down.
+@atexit.register
+def _let_threads_finish() -> None:
+    """Gloo's threads need the GIL to let go of their last tensors.
 
-    A process that has failed must not wait for the others, so it leaves the group as it is.
+    If Python is shutting down by then, they abort the process. Closing the group is no cure:
+    torch's modules keep references to it, so its threads are not joined.
     """
-    if World.has_used_a_group and dist.is_initialized() and not hasattr(sys, "last_value"):
+    if World.has_used_a_group:
+        time.sleep(0.2)
+
+
+def _close_group() -> None:
+    """A process that has failed must not wait for the others, so it leaves the group open."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

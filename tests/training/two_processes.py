@@ -10,19 +10,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-
-@atexit.register  # before lvae_fast's own, and so run after it
-def report():
-    """The job leaves its group open. Gloo's threads could abort it, unless they have ended."""
-    threads = [task.joinpath("comm").read_text() for task in Path("/proc/self/task").glob("*")]
-    if not (dist.is_initialized() or any("gloo_runloop" in name for name in threads)):
-        print("closed")
-
-
-import lvae_fast as lv  # noqa: E402
+import lvae_fast as lv
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from zoo import ROWS, ZOO, assert_same_weights, make  # noqa: E402
+from zoo import ROWS, ZOO, assert_same_weights, make
 
 
 def from_both(value):
@@ -89,6 +80,7 @@ def fit_agrees_everywhere_and_resumes(name):
 
 
 def main():
+    atexit.register(lambda: dist.is_initialized() or print("closed"))  # runs after fit's own
     fit_shards_the_rows_and_the_noise(lambda x: x)  # this also starts the process group
     fit_shards_the_rows_and_the_noise(lambda x: DataLoader(x, 8, shuffle=True))
     fit_shards_the_rows_and_the_noise(lambda x: DataLoader(x, 4, sampler=DistributedSampler(x)))
