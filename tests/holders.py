@@ -55,6 +55,8 @@ HOLDERS = {
         pd.DataFrame(x).astype({0: "Int64", 1: "boolean", 2: "category", 3: "Sparse[int]"}),
         pd.Series(y).astype("category"),
     ),
+    "sparse frame": lambda x, y, _: (pd.DataFrame(x).astype("Sparse[int]"), y),
+    "DOK": lambda x, y, _: (sparse.dok_array(x), y),
     "CSR": lambda x, y, _: (sparse.csr_matrix(x), y),
     "CSC": lambda x, y, _: (sparse.csc_array(x.astype("f4")), y),
     "COO": lambda x, y, _: (sparse.coo_matrix(x.astype("u2")), y),
@@ -64,5 +66,9 @@ HOLDERS = {
     "big-endian memmap": lambda x, y, folder: (memmap(x, ">f4", folder), y),
     "uint16 memmap": lambda x, y, folder: (memmap(x, "u2", folder), y),
     "TensorDataset": lambda x, y, _: (TensorDataset(torch.tensor(x), torch.tensor(y)), None),
+    "Subset": lambda x, y, _: (
+        Subset(TensorDataset(*(torch.tensor(a).flip(0) for a in (x, y))), range(len(x))[::-1]),
+        None,
+    ),
     "Dataset": lambda x, y, _: (Subset(Pairs(x, y.tolist()), range(len(x))), None),
 }

@@ -23,6 +23,13 @@ def is_scipy_sparse(value: Any) -> bool:
     return any(is_instance(value, "scipy.sparse", kind) for kind in ("spmatrix", "sparray"))
 
 
+def is_sparse_frame(frame: Any) -> bool:
+    """Whether all its columns are sparse, and leave out zeros."""
+    return all(
+        str(getattr(dtype, "fill_value", None)) in ("0", "0.0", "False") for dtype in frame.dtypes
+    )
+
+
 def container(name: str, value: Any) -> Any:
     """The value as something that has a `shape` and that `take` can read. Nothing is densified."""
     if isinstance(value, Tensor):
@@ -100,7 +107,7 @@ def resident_bytes(value: Any) -> int:
 
 def unpack(name: str, batch: Any) -> tuple[Any, ...]:
     """x, y, mask and size_factor: from `x`, a sequence in that order, or a mapping by name."""
-    if isinstance(batch, Mapping):
+    if isinstance(batch, Mapping) and not is_scipy_sparse(batch):
         if "x" not in batch:
             raise ValueError(f"{name} must have the key 'x', but has {list(batch)}")
         return tuple(batch.get(field) for field in Data._fields)
@@ -134,12 +141,19 @@ class _Items:
     def read(self, rows: Rows) -> list[Any]:
         if rows is not self._rows:
             positions = range(len(self.dataset))[rows] if isinstance(rows, slice) else rows.tolist()
-            # A Subset fetches many items in one call where the Dataset can.
-            items = Subset(self.dataset, positions).__getitems__(list(range(len(positions))))
-            columns = zip(*(unpack(f"{self.name}'s items", item) for item in items), strict=True)
-            self._rows = rows
-            self._columns = [None if c[0] is None else container(self.name, c) for c in columns]
+            self._rows, self._columns = rows, self._fetch(self.dataset, list(positions))
         return self._columns
+
+    def _fetch(self, dataset: Any, positions: list[int]) -> list[Any]:
+        name = f"{self.name}'s items"
+        if type(dataset) is Subset:
+            return self._fetch(dataset.dataset, [int(dataset.indices[i]) for i in positions])
+        if type(dataset) is TensorDataset:
+            return list(unpack(name, dataset[positions]))
+        # A Subset fetches many items in one call where the Dataset can.
+        items = Subset(dataset, positions).__getitems__(list(range(len(positions))))
+        columns = zip(*(unpack(name, item) for item in items), strict=True)
+        return [None if each[0] is None else container(self.name, each) for each in columns]
 
 
 class DatasetColumn:

@@ -8,9 +8,17 @@ from torch import Tensor
 
 from ..ops import checks
 from ..ops.arrays import is_series
-from .containers import DatasetColumn, Rows, container, is_pandas, resident_bytes, take
+from .containers import (
+    DatasetColumn,
+    Rows,
+    container,
+    is_pandas,
+    is_sparse_frame,
+    resident_bytes,
+    take,
+)
 from .forms import Form
-from .names import column_positions, names_of, row_positions
+from .names import Names, column_positions, is_numbered, names_of, row_positions
 
 # Converted data of up to this many bytes is kept whole.
 _SMALL = 2**25
@@ -25,13 +33,16 @@ class Field(NamedTuple):
     """`value` is a container, and `convert` makes a tensor of any of its rows.
 
     If the indexes differ, `order` has the user's row for each row of x. A value that `is_converted`
-    is the model's own tensor, and already in x's order.
+    is the model's own tensor, and already in x's order. `labels` and `names` are the index and the
+    columns of the user's frame or series.
     """
 
     name: str
     value: Any
     form: Form
     convert: Callable[[Any], Tensor]
+    labels: Any = None
+    names: Names | None = None
     order: Tensor | None = None
     is_converted: bool = False
 
@@ -42,15 +53,23 @@ class Field(NamedTuple):
             raise ValueError(f"{name} must have rows, but it is the one value {value.item()!r}")
         columns = column_positions(name, names := names_of(value), form.names)
         form = form.named(names)  # for errors
-        if columns is None:
-            return Field(name, value, form, lambda chunk: form.encode(name, chunk))
-        return Field(name, value, form, lambda chunk: form.encode(name, chunk.iloc[:, columns]))
+        labels = _index(value)
+        if names and form.is_plain and not form.is_costly and is_sparse_frame(value):
+            # pandas would take rows out of one column after another.
+            value = (value if columns is None else value.iloc[:, columns]).sparse.to_coo().tocsr()
+            columns = None
+
+        def convert(chunk: Any) -> Tensor:
+            return form.encode(name, chunk if columns is None else chunk.iloc[:, columns])
+
+        return Field(name, value, form, convert, labels, names)
 
     @staticmethod
     def of_mask(name: str, value: Any, x: "Field") -> "Field":
         """A frame's columns go by name. Any other mask lies over x as the user holds it."""
-        value, wanted = container(name, value), x.form.names or names_of(x.value)
+        value, wanted = container(name, value), x.form.names
         rows, *each = x.value.shape if len(x.value.shape) > 1 else (*x.value.shape, 1)
+        each = [len(x.names)] if x.names else each
         is_column = each == [1] and value.shape == (rows,)
         rule = (
             f"{name}, of shape {tuple(value.shape)}, must broadcast to {x.name}'s {(rows, *each)}"
@@ -60,8 +79,10 @@ class Field(NamedTuple):
                 value = value.to_frame().T
             else:
                 value = checks.flags(name, value)[(None,) * (1 + len(each) - len(value.shape))]
+        by_position = column_positions(x.name, x.names, wanted)
+        if by_position is None and x.names and is_numbered(wanted):
+            wanted = x.names  # x is read as it stands, and has the only real names
         by_name = column_positions(name, names_of(value), wanted)
-        by_position = column_positions(x.name, names_of(x.value), x.form.names)
         if wanted and (by_name or names_of(value) == wanted):
             by_position, each = None, [len(wanted)]
 
@@ -73,17 +94,12 @@ class Field(NamedTuple):
             flags = flags.expand(len(flags), *each)
             return x.form.encode_mask(flags if by_position is None else flags[:, by_position])
 
-        field = Field(name, value, x.form, convert)
+        field = Field(name, value, x.form, convert, _index(value))
         return field.repeated(rows) if field.rows == 1 else field
 
     @property
     def rows(self) -> int:
         return self.value.shape[0] if self.order is None else len(self.order)
-
-    @property
-    def labels(self) -> Any:
-        """A frame's or a series' index."""
-        return self.value.index if is_pandas(self.value) else None
 
     def read(self, rows: Rows) -> Tensor:
         chunk = take(self.value, rows := positions(rows, None if self.is_converted else self.order))
@@ -102,7 +118,7 @@ class Field(NamedTuple):
     def repeated(self, rows: int) -> "Field":
         """Its one row, standing for that many."""
         one = self.read(slice(0, 1))
-        return self._with(one.expand(rows, *one.shape[1:]))
+        return self._with(one.expand(rows, *one.shape[1:]))._replace(labels=None)
 
     def aligned(self, other: "Field") -> "Field":
         """With its rows in the order of the other's."""
@@ -131,6 +147,10 @@ class Field(NamedTuple):
 
     def _with(self, converted: Tensor) -> "Field":
         return self._replace(value=converted, convert=_unchanged, is_converted=True)
+
+
+def _index(value: Any) -> Any:
+    return value.index if is_pandas(value) else None
 
 
 def _unchanged(chunk: Tensor) -> Tensor:

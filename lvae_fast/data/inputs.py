@@ -12,7 +12,7 @@ from ..ops.batches import shuffled
 from .batch import Data
 from .containers import DatasetColumn, Rows
 from .fields import Field, positions
-from .names import Names, names_of
+from .names import Names
 
 # What a pass over the data holds at a time. A GPU's chunk is larger, because each costs waits.
 _CHUNK, _GPU_CHUNK = 2**19, 2**24  # elements
@@ -56,7 +56,7 @@ class Inputs:
 
     def names(self) -> dict[str, Names | None]:
         """Of the frames' columns."""
-        return {role: names_of(field.value) for role, field in self.fields.items()}
+        return {role: field.names for role, field in self.fields.items()}
 
     def read(self, rows: Rows = _ALL) -> Data:
         rows = positions(rows, self.selection)

@@ -33,6 +33,11 @@ def _storable(name: Any) -> Any:
         return str(name)
 
 
+def is_numbered(names: Names | None) -> bool:
+    """Whether they are 0, 1, 2..., as pandas gives to columns that have no names."""
+    return names is not None and names == tuple(range(len(names)))
+
+
 def listed(values: Sequence[Any]) -> str:
     """For a message: the first few values, and how many more there are."""
     shown = ", ".join(map(repr, values[:_MOST_LISTED]))
@@ -42,8 +47,7 @@ def listed(values: Sequence[Any]) -> str:
 def column_positions(name: str, given: Names | None, wanted: Names | None) -> list[int] | None:
     """Where each wanted column is among those given; None if they are read as they stand.
 
-    pandas numbers the columns of a frame that has no names. Such a frame counts as an array, unless
-    the other side has the same numbers.
+    A frame whose columns are only numbered counts as an array, unless the other has those numbers.
     """
     if given is None or wanted is None or given == wanted:
         return None
@@ -51,8 +55,7 @@ def column_positions(name: str, given: Names | None, wanted: Names | None) -> li
     for position, label in enumerate(given):
         places.setdefault(label, []).append(position)
     if missing := [label for label in wanted if label not in places]:
-        is_unnamed = tuple(range(len(wanted))) in (given, wanted)
-        if is_unnamed and len(missing) == len(wanted):
+        if (is_numbered(given) or is_numbered(wanted)) and len(missing) == len(wanted):
             return None
         raise ValueError(f"{name} lacks the column {listed(missing)}; it has {listed(given)}")
     for label in wanted:

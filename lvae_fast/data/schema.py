@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .batch import Data
-from .containers import container, dataset_columns, is_pandas, unpack
+from .containers import container, dataset_columns, unpack
 from .fields import Field
 from .forms import Form, Numbers
 from .images import Images
@@ -73,7 +73,9 @@ class Schema(NamedTuple):
     def open_whole(self, name: str, given: Any, batch_size: int = 128) -> Inputs | Stream:
         """From one argument: whatever x may be, or x, y, mask and size_factor together."""
         names = {role: f"{name}'s {role}" for role in Data._fields} | {"x": name}
-        parts = (given,) if self._is_list_of_rows(given) else unpack(name, given)
+        # A dict may also hold the columns of x.
+        is_x = self._is_list_of_rows(given) or (type(given) is dict and "x" not in given)
+        parts = (given,) if is_x else unpack(name, given)
         return self.open(*parts, names=names, batch_size=batch_size)
 
     def open_conditions(
@@ -161,8 +163,8 @@ class Schema(NamedTuple):
         indexed = []
         for role in list(fields)[1:]:
             fields[role] = fields[role].aligned(fields["x"])
-            indexed += [fields[role]] if is_pandas(fields[role].value) else []
-        for field in indexed[1:] if not is_pandas(fields["x"].value) else ():
+            indexed += [fields[role]] if fields[role].labels is not None else []
+        for field in indexed[1:] if fields["x"].labels is None else ():
             if field.aligned(indexed[0]).order is not None:
                 raise ValueError(
                     f"{field.name} and {indexed[0].name} have different indexes, and {called['x']} "

@@ -53,7 +53,7 @@ class Call(NamedTuple):
         if is_whole and schema.is_plain and are_tensors(y, mask, size_factor):
             x = checks.rows("x", checks.data("x", x), model.data_shape)
             y = None if schema.y is None else _each(model, y_name, y, x.shape[0])
-            data = Data(x, y, None if mask is None else checks.mask(mask, x), size_factor)
+            data = Data(x, y, None if mask is None else checks.mask(mask, x), _per_row(size_factor))
             if _may_look(x):
                 with _labels_called(y_name):
                     model.check_values(*data)
@@ -70,7 +70,7 @@ class Call(NamedTuple):
         is_whole = _is_dense(z) and (torch.is_grad_enabled() or model.training or _is_lean(model))
         if is_whole and (schema.y is None or schema.y.is_plain) and are_tensors(c, size_factor):
             c = None if schema.y is None else _each(model, "c", c, z.shape[0] if z.ndim else 0)
-            return _whole(model, Data(z, c, None, size_factor))
+            return _whole(model, Data(z, c, None, _per_row(size_factor)))
         source = Schema(Numbers((model.latent_dim,)), schema.y).open(
             z, c, None, size_factor, names={"x": "z", "y": "c"}, one_y_for_all=True
         )
@@ -86,7 +86,10 @@ class Call(NamedTuple):
         if is_plain and _is_lean(model) and are_tensors(c, size_factor):
             c = None if schema.y is None else _each(model, "c", c, n)
             return _whole(
-                model, Data(_HOST.new_empty(len(c) if n is None else n, 0), c, None, size_factor)
+                model,
+                Data(
+                    _HOST.new_empty(len(c) if n is None else n, 0), c, None, _per_row(size_factor)
+                ),
             )
         source = schema.open_conditions(n, c, size_factor)
         return _through(model, source, functools.partial(_check, model), False, False)
@@ -198,6 +201,12 @@ def _may_look(x: Tensor) -> bool:
     if not x.is_cuda:
         return can_read(x)
     return can_read(_HOST) and type(x) is Tensor and not torch.cuda.is_current_stream_capturing()
+
+
+def _per_row(size_factor: Any) -> Tensor | None:
+    if size_factor is None:
+        return None
+    return shaped("size_factor", checks.data("size_factor", size_factor), ())
 
 
 def _has_rows(model: Autoencoder, c: Any) -> bool:

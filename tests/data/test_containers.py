@@ -1,6 +1,7 @@
 """Whatever holds the rows, `fit` and the methods give what they give for clean tensors."""
 
 import functools
+import sys
 import tracemalloc
 
 import numpy as np
@@ -43,18 +44,24 @@ def clean():
 
 
 @functools.cache
+def clean_run():
+    return trained(*clean(), validation=clean())
+
+
 def clean_model():
-    return trained(*clean())[0]
+    return clean_run()[0]
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_fit_gives_the_same_weights_on_the_recorded_path(small_chunks, tmp_path, holder):
+def test_fit_gives_the_same_weights_on_the_recorded_path(request, tmp_path, holder):
+    expected, expected_history = clean_run()
+    request.getfixturevalue("small_chunks")
     x, y = HOLDERS[holder](*numbers(), tmp_path)
     model, history = trained(x, y, validation=x if y is None else (x, y))
-    expected, expected_history = trained(*clean(), validation=clean())
     assert history.path.kind == "recorded"
     assert_same_weights(model, expected, 1e-5)
-    torch.testing.assert_close(history, expected_history, rtol=1e-5, atol=1e-5)
+    for name in ("loss", "val_kl"):  # the noise of validation depends on the size of a chunk
+        assert history[name] == pytest.approx(expected_history[name], 1e-5)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -78,21 +85,24 @@ class Streamed(IterableDataset):
 
 
 LOADERS = {
-    "loader": lambda x, y, _: (DataLoader(Pairs(x, y), 16), None),
+    "loader": lambda x, y, _: (DataLoader(Pairs(x, y), 30), None),
     "stream": lambda *_: (Streamed(), None),
 }
 
 
 @pytest.mark.parametrize("holder", HOLDERS | LOADERS)
-def test_every_method_takes_what_fit_takes(small_chunks, tmp_path, holder):
+def test_every_method_takes_what_fit_takes(small_chunks, monkeypatch, tmp_path, holder):
+    monkeypatch.setattr(sys.modules["lvae_fast.evaluation.evaluate"], "_LEAST_SAMPLES", 1)
     x, y = (HOLDERS | LOADERS)[holder](*numbers(), tmp_path)
     model, (clean_x, clean_y) = clean_model(), clean()
     mu, logvar = model.encode(x, y)
     torch.testing.assert_close((mu, logvar), model.encode(clean_x, clean_y))
     assert mu.requires_grad == (isinstance(x, torch.Tensor) and x.layout is torch.strided)
     torch.testing.assert_close(model.transfer(x, y, 2), model.decode(mu, 2))
-    scores = model.log_likelihood(x, y, samples=300)
-    assert (scores - model.log_likelihood(clean_x, clean_y, samples=300)).abs().mean() < 0.3
+    scores = (
+        model.log_likelihood(*data, 2, generator=torch.Generator()) for data in ((x, y), clean())
+    )
+    torch.testing.assert_close(*scores)
     found, expected = lv.evaluate(model, x, y), lv.evaluate(model, clean_x, clean_y)
     assert found.rows == ROWS and found.kl == pytest.approx(expected.kl)
     np.testing.assert_allclose(found.classes[2].data_mean, clean_x[clean_y == 2].double().mean(0))

@@ -84,9 +84,19 @@ def test_names_of_any_kind_are_saved(tmp_path, names):
     torch.testing.assert_close(model.encode(x.iloc[:, ::-1], Y), model.encode(x.to_numpy(), Y))
 
 
+def test_a_sparse_frame_keeps_its_names_and_index():
+    model, x = trained(), X.where(MASK, 0)
+    held = x[["h", "age", "pay"]].astype(pd.SparseDtype(float, 0)).assign(extra=lambda f: f.h)
+    found = model.encode(held, Y[::-1], mask=MASK[["h", "age", "pay", "h"]].to_numpy())
+    torch.testing.assert_close(found, model.encode(x, Y, mask=MASK))
+
+
 def test_a_frame_without_names_counts_as_an_array():
     model = trained()
     torch.testing.assert_close(model.encode(X.set_axis(range(3), axis=1), Y), model.encode(X, Y))
+    model = trained(X.set_axis(range(3), axis=1))
+    found = model.encode(X, Y, mask=MASK.iloc[:, ::-1])
+    torch.testing.assert_close(found, model.encode(X.to_numpy(), Y, mask=MASK.to_numpy()))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sharded_loaders
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -84,6 +85,7 @@ def main():
     fit_shards_the_rows_and_the_noise(lambda x: x)  # this also starts the process group
     fit_shards_the_rows_and_the_noise(lambda x: DataLoader(x, 8, shuffle=True))
     fit_shards_the_rows_and_the_noise(lambda x: DataLoader(x, 4, sampler=DistributedSampler(x)))
+    sharded_loaders.main()
     for name in ZOO:
         print(name, flush=True)
         gradients_equal_those_of_the_joined_batch(name)
