@@ -61,9 +61,9 @@ class Shuffled:
         with self._generators.lent() if self._generators else contextlib.nullcontext():
             return self.inputs.read(rows)
 
-    def pieces(self, check: Check | None = None) -> Iterator[Piece]:
-        """This process's share of the rows, in order."""
-        pieces = self.inputs.chunks(None, check, self.world.share(self.inputs.rows))
+    def pieces(self, check: Check | None = None, size: int | None = None) -> Iterator[Piece]:
+        """This process's share of the rows, in order. The arguments are as for `Inputs.chunks`."""
+        pieces = self.inputs.chunks(size, check, self.world.share(self.inputs.rows))
         return seeded(lambda: pieces, _FIXED_SEED) if self.inputs.may_vary else pieces
 
     def chunks(self, epoch: int, key: int, steps: int) -> Iterator[Chunk]:
@@ -96,7 +96,7 @@ class Loaded:
         self.batch_size = inputs.loader.batch_size
         self.is_shared = world.size > 1 and inputs.sharder is None and self._all_agree(trains)
 
-    def pieces(self, check: Check | None = None) -> Iterator[Piece]:
+    def pieces(self, check: Check | None = None, size: int | None = None) -> Iterator[Piece]:
         """Each row goes to one process, once."""
         own_rows, count = self.inputs.rows_without_padding(), 0
         with self.inputs.generators_kept(_FIXED_SEED):
@@ -105,7 +105,7 @@ class Loaded:
                 mine = self.world.share(batch.rows) if self.is_shared else _ALL
                 if own_rows is not None:
                     mine = slice(max(own_rows - batch.first_row, 0))
-                yield from batch.chunks(batch.rows, check, mine)
+                yield from batch.chunks(size or batch.rows, check, mine)
         self.count = count
 
     def chunks(self, epoch: int, key: int, steps: int) -> Iterator[Chunk]:

@@ -94,12 +94,11 @@ def _repeatable(source: Source, found: Fingerprint, start: dict[str, str]) -> di
 
 def _batches(model: Autoencoder, source: Source) -> Iterator[Data]:
     """The user's networks get no more rows at once than in training, which is known to fit."""
-    for data, _ in source.pieces():
-        size = len(data.x)
-        if isinstance(source, Shuffled):
-            size = source.batch_size if model.own_networks else _MOST_ROWS
-        for first in range(0, len(data.x), max(size, 1)):
-            yield data.part(slice(first, first + size)).to(model.anchor.device)
+    size = None
+    if isinstance(source, Shuffled):
+        most = min(source.inputs.chunk_size(), _MOST_ROWS)
+        size = source.batch_size if model.own_networks else most
+    return (data.to(model.anchor.device) for data, _ in source.pieces(size=size))
 
 
 @torch.no_grad()
