@@ -124,11 +124,16 @@ struct Network {
   Index groups() const { return weights[0].ndim == 3 ? weights[0].size[0] : 1; }
   Index inputs(int layer) const { return weights[layer].size[weights[layer].ndim - 1]; }
   Index outputs(int layer) const { return weights[layer].size[weights[layer].ndim - 2]; }
+  // The input's width, and then each layer's.
+  std::vector<Index> widths() const {
+    std::vector<Index> all = {inputs(0)};
+    for (int layer = 0; layer < depth(); ++layer) all.push_back(outputs(layer));
+    return all;
+  }
 };
 
 // The network reads x [B, D], then a one-hot code of each column of classes [B, C] with counts[c]
-// places (CPU only); a class out of range makes its row NaN. mask [G, D] says what each group reads
-// of x.
+// places; a class out of range makes its row NaN. mask [G, D] says what each group reads of x.
 struct MlpInput {
   Tensor x, classes, mask;
   std::vector<Index> counts;
@@ -205,9 +210,6 @@ struct Adam {
   LV_KERNEL(adam, parameters, grads, first_moments, second_moments, rates, schedule, schedule_rows)
 };
 
-// On a GPU the rest, but for the warp kernels, exist only within a step program, and Shuffle not at
-// all.
-
 // moments [2, K, G] holds sums of the guided coordinates of mu [B, D] per class, then row counts.
 // out = decay * moments + this batch's. Missing labels and non-finite values are left out.
 struct ClassMoments {
@@ -256,7 +258,7 @@ struct Gather {
   LV_KERNEL(gather, source, rows, out)
 };
 
-// out = entries [start, start + len(out)) of the permutation of [0, n) that `key` names.
+// out = entries [start, start + len(out)) of the permutation of [0, n) that `key` names. CPU only.
 struct Shuffle {
   Index n, start, key;
   Tensor out;
@@ -289,13 +291,15 @@ struct Place {
   int device = 0;
   void* stream = nullptr;
   std::function<void*(Index bytes)> allocate;
+  bool allow_tf32 = false;  // whether a GPU may round the factors of float32 products
 };
 
 // Each back end defines these, and is linked with the bindings into a module of its own.
 void run(const Kernel& kernel, const Place& place);
-// Whether the back end's MLP engine takes such networks. `widths` starts with the input's.
-bool holds_network(Index groups, const std::vector<Index>& widths, Activation activation,
-                   bool is_double, int device);
+// The most rows on which the kernels are the faster way to run such networks, as MlpForward's or as
+// the guidance's adversaries. `widths` starts with the input's.
+Index most_rows(Index groups, const std::vector<Index>& widths, bool is_guidance, bool is_double,
+                int device);
 // Whether tensors must be on the place's GPU. If not, they must be on the CPU.
 bool takes_gpu_memory();
 // The GPU architectures that were compiled, comma-separated.

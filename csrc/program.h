@@ -22,6 +22,9 @@ struct Step {
   Index rows = 0;  // that every table has
   Tensors state;
   bool allow_tf32 = false;
+
+  Adam& update() { return std::get<Adam>(kernels.back()); }
+  const Adam& update() const { return std::get<Adam>(kernels.back()); }
 };
 
 // out = left @ right, for matrices that are large enough to be left to torch and its cuBLAS.

@@ -3,6 +3,8 @@
 // `Size` is Index, or for Python a size that may be symbolic (bindings/saved.h).
 #pragma once
 
+#include <utility>
+
 #include "kernels.h"
 
 namespace lv {
@@ -16,7 +18,7 @@ inline Index saved_arrays(const std::vector<Activation>& activations, std::size_
   return needs_memo(activations[layer]) ? 2 : 1;
 }
 
-// For MlpForward. `widths` has each layer's number of outputs.
+// For MlpForward on the CPU. `widths` has each layer's number of outputs.
 template <class Size>
 Size mlp_saved(Size rows, Size groups, const std::vector<Size>& widths,
                const std::vector<Activation>& activations) {
@@ -26,6 +28,30 @@ Size mlp_saved(Size rows, Size groups, const std::vector<Size>& widths,
   }
   return ceil_div(rows, kBlock) * kBlock * groups * each;
 }
+
+// For MlpForward on a GPU: where each layer has its arrays, each group of which is padded to a
+// multiple of four columns. `widths` starts with the input's.
+template <class Size>
+struct SavedLayers {
+  struct Offsets {
+    Size transposed;  // a copy of the weights
+    Size output;      // but for the last layer
+    Size slopes;      // if there is an activation
+  };
+  std::vector<Offsets> layers;
+  Size end = 0;
+
+  SavedLayers(Size rows, Size groups, const std::vector<Size>& widths,
+              const std::vector<Activation>& activations) {
+    const auto take = [&](Size size) { return std::exchange(end, end + size); };
+    for (std::size_t l = 0; l < activations.size(); ++l) {
+      const Size columns = ceil_div(widths.at(l + 1), 4) * 4 * groups;
+      layers.push_back({take(ceil_div(widths[l], 4) * 4 * columns),
+                        take(l + 1 < activations.size() ? rows * columns : Size(0)),
+                        take(activations[l] != Activation::identity ? rows * columns : Size(0))});
+    }
+  }
+};
 
 // For ReparameterizeKlForward, from z's number of elements. Beyond what a cache holds, making the
 // noise again is cheaper than keeping it.

@@ -45,13 +45,22 @@ def built_for_tests():
 ON_SHIM = bool(MODULE and built_for_tests().architectures())
 
 
-def use_shim(monkeypatch, index):
+def unwritten_memory(size):
+    """Bytes that are NaN in every dtype, so that a kernel that reads them first is found out."""
+    return torch.full((size,), 255, dtype=torch.uint8)
+
+
+def use_shim(monkeypatch, index, stream=0):
     """Takes every tensor to be on one of the shim's GPUs, where a graph is a plain call."""
-    module, place = built_for_tests(), (index, 0, functools.partial(torch.empty, dtype=torch.uint8))
-    monkeypatch.setattr(native, "call", lambda _, function, *a: function(module, place, *a))
+    module = built_for_tests()
+
+    def call(_, function, *arguments):
+        return function(module, (index, stream, unwritten_memory, native.allows_tf32()), *arguments)
+
+    monkeypatch.setattr(native, "call", call)
     monkeypatch.setattr(native, "is_gpu", lambda tensor: True)
-    monkeypatch.setattr(mlp, "_holds", lambda *a: module.holds_network(*a[:-1], index))
-    for op in (mlp._HEADS, guidance._OP):  # whose plans depend on the device's shared memory
+    monkeypatch.setattr(mlp, "_cached_most_rows", lambda *a: module.most_rows(*a[:-1], index))
+    for op in (mlp._MLP, mlp._HEADS, guidance._OP):  # whose plans depend on the device
         monkeypatch.setattr(op, "known", {})
     monkeypatch.setattr(graphs, "capture", lambda work, *_, **__: work)
     return module

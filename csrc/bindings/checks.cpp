@@ -152,9 +152,11 @@ void check(const MlpInput& p, const Tensor& out, const Tensor& saved) {
   optional(p.mask).shape({net.groups(), width}).dtype(DType::boolean);
   required(out).shape(per_group(net, {net.outputs(net.depth() - 1)}).repeated(rows));
   if (!saved) return;
-  std::vector<Index> widths(net.depth());
-  for (int l = 0; l < net.depth(); ++l) widths[l] = net.outputs(l);
-  required(saved).elements(mlp_saved(rows, net.groups(), widths, net.activations)).array_for(p.x);
+  const std::vector<Index> widths = net.widths(), outputs(widths.begin() + 1, widths.end());
+  const bool is_gpu = *architectures() != '\0';
+  const Index size = is_gpu ? SavedLayers<Index>(rows, net.groups(), widths, net.activations).end
+                            : mlp_saved(rows, net.groups(), outputs, net.activations);
+  required(saved).elements(size).array_for(p.x);
 }
 
 void check(const MlpForward& p) {

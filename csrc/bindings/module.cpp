@@ -23,7 +23,7 @@ PYBIND11_MODULE(kernels, m) {
       return plan.run(kernels, place, tensors);
     });
   });
-  m.def("holds_network", holds_network);
+  m.def("most_rows", most_rows);
   m.def("architectures", architectures);
   bind_program(m);
 }

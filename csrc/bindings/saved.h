@@ -49,6 +49,13 @@ inline void bind_saved_sizes(py::module_& module) {
         return mlp_saved(rows, groups, widths, activations);
       },
       py::arg("rows"), py::arg("groups"), py::arg("widths"), py::arg("activations"));
+  module.def(
+      "mlp_saved_on_gpu",
+      [](Size rows, Size groups, const std::vector<Size>& widths,
+         const std::vector<Activation>& activations) {
+        return SavedLayers<Size>(rows, groups, widths, activations).end;
+      },
+      py::arg("rows"), py::arg("groups"), py::arg("widths"), py::arg("activations"));
   module.def("reparameterize_kl_saved", reparameterize_kl_saved<Size>, py::arg("z"));
   module.def("guidance_loss_saved", guidance_loss_saved<Size>, py::arg("z"), py::arg("parameters"));
 }

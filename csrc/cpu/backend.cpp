@@ -17,7 +17,7 @@ void run(const Kernel& kernel, const Place& place) {
   std::visit([&](const auto& p) { launch(p, usable_threads(place.threads)); }, kernel);
 }
 
-bool holds_network(Index, const std::vector<Index>&, Activation, bool, int) { return true; }
+Index most_rows(Index, const std::vector<Index>&, bool, bool, int) { return INT64_MAX; }
 
 bool takes_gpu_memory() { return false; }
 

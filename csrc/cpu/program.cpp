@@ -57,7 +57,7 @@ Index bytes_of(const Tensor& slot) { return slot.numel() * item_size(slot.dtype)
 class CpuProgram : public Program {
  public:
   explicit CpuProgram(Step step) : step_(std::move(step)) {
-    Adam& update = std::get<Adam>(step_.kernels.back());
+    Adam& update = step_.update();
     for (const Kernel& kernel : step_.kernels) {
       const auto* backward = std::get_if<MlpBackward>(&kernel);
       folded_.push_back(backward ? take_updates(*backward, update) : std::nullopt);
@@ -92,9 +92,9 @@ class CpuProgram : public Program {
 
   std::vector<std::vector<std::string>> describe() const override {
     std::vector<std::vector<std::string>> launches;
-    for (const std::optional<Adam>& update : folded_) {
-      launches.push_back({"kernel"});
-      if (update) launches.back().push_back("adam");
+    for (std::size_t i = 0; i < step_.kernels.size(); ++i) {
+      launches.push_back({std::visit([](const auto& p) { return p.kName; }, step_.kernels[i])});
+      if (folded_[i]) launches.back().push_back("adam");
     }
     return launches;
   }

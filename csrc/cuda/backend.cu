@@ -3,13 +3,17 @@
 #include <string_view>
 
 #include "cuda/launch.cuh"
+#include "cuda/step/call.h"
+#include "cuda/step/runtime.h"
+#include "cuda/step/tiling.h"
 
 namespace lv {
 namespace {
 
+// A kernel that has no launch of its own runs on the step's engine.
 template <class Arguments>
-void launch(const Arguments&, const Place&) {
-  throw std::logic_error("on a GPU, this kernel runs only within a step program");
+void launch(const Arguments& arguments, const Place& place) {
+  step::run_call(arguments, place);
 }
 
 }  // namespace
@@ -41,6 +45,13 @@ void run(const Kernel& kernel, const Place& place) {
   // Python has made this torch's current device; a thread may still lack its context.
   check(cudaSetDevice(place.device));
   std::visit([&](const auto& p) { launch(p, place); }, kernel);
+}
+
+Index most_rows(Index groups, const std::vector<Index>& widths, bool is_guidance, bool is_double,
+                int device) {
+  step::set_device(device);
+  const DType dtype = is_double ? DType::f64 : DType::f32;
+  return step::most_rows_in_call(step::device_at(device, dtype), groups, widths, is_guidance);
 }
 
 // The tests' host shim runs these kernels on the CPU's memory.

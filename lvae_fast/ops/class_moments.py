@@ -8,6 +8,7 @@ from .. import reference
 from . import checks, native
 from .op import Call, Ints, Launch, Op
 from .router import register, route
+from .sizes import is_known
 
 
 class _Arguments(NamedTuple):
@@ -38,7 +39,7 @@ class ClassMoments(Op[_Arguments]):
         )
 
     def has_kernel(self, args: _Arguments) -> bool:
-        return not native.is_gpu(args.mu)
+        return not native.is_gpu(args.mu) or is_known(args.mu.numel() > 0)
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         return (reference.class_moments(args.mu, args.y, args.moments, args.counts, args.decay),)

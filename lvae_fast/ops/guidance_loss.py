@@ -9,7 +9,7 @@ from ..reference import GuidanceOutput
 from ..reference.common import precision
 from ..reference.mlp import LEAKY_SLOPE
 from . import checks, native
-from .mlp import Network, check_heads, fits_on_chip, head_activations, split_network
+from .mlp import Network, check_heads, head_activations, split_network, suits_kernels
 from .op import Call, Ints, Launch, Op, Tensors
 from .router import can_read, register, route
 
@@ -59,8 +59,7 @@ class GuidanceLoss(Op[_Arguments]):
             checks.broadcasts("weight", args.weight, "y", y.shape)
 
     def has_kernel(self, args: _Arguments) -> bool:
-        z, adversary = args.z, args.adversary
-        return not native.is_gpu(z) or fits_on_chip(z, adversary.weights, adversary.activations[0])
+        return suits_kernels(args.z, args.adversary.weights, is_guidance=True)
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         return reference.guidance_loss(

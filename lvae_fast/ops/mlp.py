@@ -1,5 +1,6 @@
 """The MLP engine: one network for `MLP`, and a group of them for `head_logits`."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from . import checks, native
 from .internals import any_autocast, constant_when_traced
 from .op import Call, Fields, Ints, Launch, Needs, Op, Tensors
 from .router import register, route
+from .sizes import is_known
 
 ACTIVATIONS: tuple[str, ...] = native.cpu.activations
 _IDENTITY = ACTIVATIONS.index("identity")
@@ -75,7 +77,7 @@ class Mlp(Op[_Arguments]):
             width = units
 
     def has_kernel(self, args: _Arguments) -> bool:
-        return not native.is_gpu(args.x)  # one network's products are large enough for cuBLAS
+        return suits_kernels(args.x, args.network.weights)
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         network = args.network
@@ -94,11 +96,16 @@ class Mlp(Op[_Arguments]):
         x, network, saved = args.x, args.network, None
         rows, last = x.shape[0], network.weights[-1].shape
         out = x.new_empty((rows, *last[:-1]))
-        if save and not native.is_gpu(x):
-            size = native.cpu.mlp_saved(
+        if save:
+            widths = [weight.shape[-2] for weight in network.weights]
+            size_of = native.cpu.mlp_saved
+            if native.is_gpu(x):
+                size_of = native.cpu.mlp_saved_on_gpu
+                widths.insert(0, network.weights[0].shape[-1])
+            size = size_of(
                 rows=rows,
                 groups=math.prod(last[:-2]),
-                widths=[weight.shape[-2] for weight in network.weights],
+                widths=widths,
                 activations=network.activations,
             )
             saved = None if size is None else x.new_empty(size, dtype=precision(x))
@@ -144,22 +151,21 @@ class HeadLogits(Mlp):
                 raise TypeError(f"mask must be bool, not {mask.dtype}")
             checks.shape("mask", mask, (weights[0].shape[0], z.shape[1]), "heads, features")
 
-    def has_kernel(self, args: _Arguments) -> bool:
-        z, weights, activations = args.x, args.network.weights, args.network.activations
-        return not native.is_gpu(z) or (
-            len(weights) > 1 and fits_on_chip(z, weights, activations[0])
-        )
-
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
-        network = args.network
+        z, mask, (weights, biases, activations, _) = args.x, args.mask, args.network
+        if mask is None or not native.is_gpu(z):
+            return (
+                reference.head_logits(z, weights, biases, mask=mask, activation=activations[0]),
+            )
+        # For cuBLAS the weights are masked, which spares a copy of z for each head. A NaN would
+        # pass a weight of zero, so it is left out of the product, and spoils the heads that read it.
+        is_spoilt = (z.detach() * 0).isnan()
+        masked = [torch.where(mask[:, None], weights[0], 0), *weights[1:]]
         logits = reference.head_logits(
-            args.x,
-            network.weights,
-            network.biases,
-            mask=args.mask,
-            activation=network.activations[0],
+            torch.where(is_spoilt, 0, z), masked, biases, activation=activations[0]
         )
-        return (logits,)
+        spoilt_reads = is_spoilt.float() @ mask.float().T
+        return (logits * torch.where(spoilt_reads > 0, torch.nan, 1).to(logits.dtype)[..., None],)
 
 
 _MLP, _HEADS = register(Mlp), register(HeadLogits)
@@ -224,15 +230,27 @@ def check_heads(inputs: int, weights: Sequence[Tensor], biases: Sequence[Tensor]
 
 
 @constant_when_traced
-def _holds(*arguments: Any) -> bool:
-    return native.cuda().holds_network(*arguments)
+def _most_rows(*arguments: Any) -> int:
+    return _cached_most_rows(*arguments)
 
 
-def fits_on_chip(z: Tensor, weights: Sequence[Tensor], activation: str) -> bool:
-    """Whether the CUDA kernels take these heads. Larger ones are faster on cuBLAS."""
-    sizes = (weights[0].shape[0], weights[0].shape[2], *[weight.shape[1] for weight in weights])
+@functools.cache
+def _cached_most_rows(*arguments: Any) -> int:
+    return native.cuda().most_rows(*arguments)
+
+
+def suits_kernels(x: Tensor, weights: Sequence[Tensor], is_guidance: bool = False) -> bool:
+    """Whether our kernels take these networks on `x`. On a GPU, large ones are faster on cuBLAS."""
+    if not native.is_gpu(x):
+        return True
+    if torch.compiler.is_exporting():  # whose graph must serve every batch size
+        return False
+    first = weights[0].shape
+    sizes = (math.prod(first[:-2]), first[-1], *[weight.shape[-2] for weight in weights])
     groups, *widths = [operator.index(size) for size in sizes]
-    return _holds(groups, tuple(widths), activation, z.dtype is torch.float64, z.device.index or 0)
+    is_double, device = x.dtype is torch.float64, x.device.index or 0
+    most_rows = _most_rows(groups, tuple(widths), is_guidance, is_double, device)
+    return is_known(x.numel() > 0) and is_known(x.shape[0] <= most_rows)
 
 
 def head_logits(

@@ -51,6 +51,11 @@ def cuda() -> Any:
     return load("cuda")
 
 
+def allows_tf32() -> bool:
+    """Whether torch's own float32 products on CUDA may round their factors to TF32."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def call(like: torch.Tensor, function: Any, *arguments: Any) -> Any:
     """Calls `function(kernels, place, *arguments)` for the device of `like`."""
     if like.is_cpu:
@@ -58,7 +63,7 @@ def call(like: torch.Tensor, function: Any, *arguments: Any) -> Any:
     allocate = functools.partial(like.new_empty, dtype=torch.uint8)
     with torch.cuda.device(index := like.get_device()):
         stream = torch.cuda.current_stream(index).cuda_stream
-        return function(cuda(), (index, stream, allocate), *arguments)
+        return function(cuda(), (index, stream, allocate, allows_tf32()), *arguments)
 
 
 def build_info() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import graphs, native
 from .adam import Update, adam_launch
+from .native import allows_tf32
 from .op import Launch
 
 # Steps in one CUDA graph. Launches overlap within a graph, but not from one graph to the next.
@@ -26,11 +27,6 @@ class Link(NamedTuple):
 
     table: Tensor
     slot: Tensor
-
-
-def allows_tf32() -> bool:
-    """Whether torch's own float32 products on CUDA may round their factors to TF32."""
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @contextlib.contextmanager

@@ -56,16 +56,16 @@ def head_logits(
     """The twin of `lvae_fast.head_logits`."""
     dtype = precision(z)
     h = z.to(dtype)
-    if len(weights) == 1:  # linear heads are one wider layer
-        weight = weights[0] if mask is None else weights[0] * mask[:, None]
-        h = functional.linear(h, weight.to(dtype).flatten(0, 1), biases[0].to(dtype).flatten())
-        h = h.unflatten(1, biases[0].shape)
+    (first, *later), (first_bias, *later_biases) = (
+        [p.to(dtype) for p in each] for each in (weights, biases)
+    )
+    if mask is None or not later:  # the first layers are one wider layer
+        first = first if mask is None else first * mask[:, None]
+        h = functional.linear(h, first.flatten(0, 1), first_bias.flatten())
+        h = h.unflatten(1, first_bias.shape).transpose(0, 1)
     else:
-        h = h.expand(weights[0].shape[0], *z.shape)
-        h = h if mask is None else torch.where(mask[:, None], h, 0.0)
-        for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-            if layer > 0:
-                h = activate(h, activation, LEAKY_SLOPE)
-            h = torch.baddbmm(bias.to(dtype)[:, None], h, weight.to(dtype).mT)
-        h = h.transpose(0, 1).contiguous()
+        h = torch.baddbmm(first_bias[:, None], torch.where(mask[:, None], h, 0.0), first.mT)
+    for weight, bias in zip(later, later_biases, strict=True):
+        h = torch.baddbmm(bias[:, None], activate(h, activation, LEAKY_SLOPE), weight.mT)
+    h = h.transpose(0, 1).contiguous()
     return h.to(z.dtype) if h.dtype is dtype else h  # under autocast, its dtype

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from agreement import (
@@ -10,12 +12,15 @@ from agreement import (
     laid_out,
     results,
 )
+from conftest import ON_SHIM
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lvae_fast as lv
+from lvae_fast.ops import native
 from lvae_fast.ops.mlp import ACTIVATIONS
 
+MLP_MODULE = sys.modules["lvae_fast.ops.mlp"]
 ROWS = [0, 1, 2, 5, 17, 64, 65, 151, 300]
 WIDTHS = st.lists(st.sampled_from([1, 2, 7, 16, 33, 45]), min_size=2, max_size=4)
 
@@ -103,12 +108,16 @@ def test_batches_that_are_summed_in_segments(cpu, threads, rows, count):
     biased=st.booleans(),
 )
 def test_one_network_agrees_with_the_reference(
-    cpu, threads, dtype, rows, layout, count, widths, activations, counts, biased
+    device, threads, dtype, rows, layout, count, widths, activations, counts, biased
 ):
     torch.manual_seed(0)
     threads(count if rows > 60 and dtype is torch.float32 else 1)
-    parameters = [p[0] for p in heads(1, [widths[0] + sum(counts), *widths[1:]], dtype)]
-    classes = torch.stack([torch.randint(k, (rows,)) for k in counts], 1) if counts else None
+    if ON_SHIM:  # which is slow on large products; test_shim.py has those
+        rows, widths = min(rows, 65), [min(width, 67) for width in widths]
+    parameters = [p[0] for p in heads(1, [widths[0] + sum(counts), *widths[1:]], dtype, device)]
+    classes = None
+    if counts:
+        classes = torch.stack([torch.randint(k, (rows,)) for k in counts], 1).to(device)
 
     def call(ops, x, *p):
         weights, biases = halves(p)
@@ -123,7 +132,8 @@ def test_one_network_agrees_with_the_reference(
             counts=counts,
         )
 
-    assert_agrees(call, [torch.randn(rows, widths[0]).to(dtype), *parameters], layout, ulps=16)
+    x = torch.randn(rows, widths[0]).to(device, dtype)
+    assert_agrees(call, [x, *parameters], layout, ulps=16)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
@@ -140,8 +150,8 @@ def test_gradcheck(device, activation):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
-def test_activations_at_extreme_values(cpu, activation):
-    x = torch.tensor([0, 1e-30, 1e-5, 0.4, 0.6, 9, 30, 100, 1e30])
+def test_activations_at_extreme_values(device, activation):
+    x = torch.tensor([0, 1e-30, 1e-5, 0.4, 0.6, 9, 30, 100, 1e30], device=device)
     x = torch.cat([x, -x])[:, None]
     ours, exact = (
         results(
@@ -164,11 +174,22 @@ def test_a_head_never_sees_a_masked_coordinate(device):
     assert logits[:, 0].isfinite().all() and logits[:, 1].isnan().all()
 
 
+def test_heads_that_are_left_to_cublas(home, monkeypatch):
+    monkeypatch.setattr(native, "is_gpu", lambda tensor: True)
+    monkeypatch.setattr(MLP_MODULE, "_cached_most_rows", lambda *_: 0)
+    monkeypatch.setattr(MLP_MODULE._HEADS, "known", {})
+    mask = torch.rand(4, 6, device=home) < 0.6
+    inputs = [torch.randn(9, 6, device=home), *heads(4, [6, 5, 2], device=home)]
+    assert_agrees(lambda ops, z, *p: ops.head_logits(z, *halves(p), mask=mask), inputs)
+    test_a_head_never_sees_a_masked_coordinate(home)
+
+
 @pytest.mark.parametrize("count", [3, 100])
-def test_a_label_that_is_no_class_makes_its_row_nan(cpu, count):
-    classes, weight = torch.tensor([0.0, count, -1, 0.5, 2]), torch.ones(2, 1 + count)
+def test_a_label_that_is_no_class_makes_its_row_nan(device, count):
+    classes = torch.tensor([0.0, count, -1, 0.5, 2], device=device)
+    x, weight = classes.new_ones(5, 1), classes.new_ones(2, 1 + count)
     for ops in (lv.ops, lv.reference):
-        out = ops.mlp(torch.ones(5, 1), [weight], [None], ["relu"], classes=classes, counts=[count])
+        out = ops.mlp(x, [weight], [None], ["relu"], classes=classes, counts=[count])
         assert out[:, 0].isnan().tolist() == [False, True, True, True, False]
 
 

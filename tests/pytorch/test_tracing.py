@@ -1,6 +1,7 @@
 """Every op and layer compiled, exported and traced."""
 
 import io
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import lvae_fast as lv
 from lvae_fast.ops import library, native
-from lvae_fast.ops.mlp import fits_on_chip
+from lvae_fast.ops.mlp import suits_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -84,11 +85,13 @@ def test_a_bad_label_makes_a_compiled_loss_nan():
 
 
 def test_the_question_to_the_gpu_does_not_break_the_graph(monkeypatch):
-    monkeypatch.setattr(native, "cuda", lambda: native.cpu)
+    monkeypatch.setattr(native, "is_gpu", lambda tensor: True)
+    monkeypatch.setattr(sys.modules["lvae_fast.ops.mlp"], "_cached_most_rows", lambda *_: 6)
     ask = torch.compile(
-        lambda z, w: z + fits_on_chip(z, [w], "relu"), backend="eager", fullgraph=True, dynamic=True
+        lambda z, w: z + suits_kernels(z, [w]), backend="eager", fullgraph=True, dynamic=True
     )
-    assert ask(torch.zeros(5, 3), torch.zeros(2, 4, 3)).sum() == 15
+    answers = [ask(torch.zeros(rows, 3), torch.zeros(2, 4, 3)).mean() for rows in (5, 6, 7)]
+    assert answers == [1, 1, 0] and not suits_kernels(torch.zeros(0, 3), [torch.zeros(2, 4, 3)])
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -13,23 +13,25 @@ struct Device {
   bool has_tensor_cores, has_fast_tf32, overlaps_launches;
 };
 
-// Working memory, which lasts as long as the program. Its contents are set on the place's stream.
+// A step's memory lasts as long as its program, and starts as zeros. A single call's working memory
+// is new each time and holds anything, and its addresses are relative (jobs.h).
 class Memory {
  public:
-  explicit Memory(const Place& place) : place_(place) {}
+  virtual ~Memory() = default;
 
-  void* zeros(Index bytes) const;
-  void clear(void* data, Index bytes) const;
+  virtual bool is_for_step() const = 0;
+  virtual void* allocate(Index bytes) = 0;
+  // Sets memory to zero once, before the first step.
+  virtual void clear(void* data, Index bytes) = 0;
 
   template <class Value>
-  Value* upload(const std::vector<Value>& values) const {
-    return static_cast<Value*>(upload(values.data(), values.size() * sizeof(Value)));
+  Value* upload(const std::vector<Value>& values) {
+    if (values.empty()) return nullptr;
+    return static_cast<Value*>(upload_bytes(values.data(), values.size() * sizeof(Value)));
   }
 
  private:
-  void* upload(const void* data, Index bytes) const;
-
-  const Place& place_;
+  virtual void* upload_bytes(const void* data, Index bytes) = 0;
 };
 
 }  // namespace lv::step

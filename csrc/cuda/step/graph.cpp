@@ -8,35 +8,35 @@ constexpr Index kMostRecomputed = 1 << 17;
 // A total of more terms than this takes two jobs: the rows' sums, and theirs.
 constexpr Index kMostTerms = 1 << 13;
 
-const Adam& adam_of(const Step& step) { return std::get<Adam>(step.kernels.back()); }
+Tensor tensor_of(const Array& array, bool transposed = false) {
+  Tensor tensor{array.data, array.dtype, 2, {array.rows, array.columns}, {array.pitch, array.step}};
+  if (transposed)
+    std::swap(tensor.size[0], tensor.size[1]), std::swap(tensor.stride[0], tensor.stride[1]);
+  return tensor;
+}
 
-DType dtype_of(const Step& step) {
-  const Tensors& parameters = adam_of(step).parameters;
-  const DType dtype = parameters.empty() ? DType::boolean : parameters[0].dtype;
-  const auto differs = [&](const Tensor& parameter) { return parameter.dtype != dtype; };
-  if ((dtype != DType::f32 && dtype != DType::f64) ||
-      std::any_of(parameters.begin(), parameters.end(), differs)) {
-    throw Unsupported("the parameters are not all float32 or all float64");
-  }
-  return dtype;
+// Whether jobs other than maps, which index with 32 bits, can reach all of the array.
+bool is_small(const Array& array) {
+  return array.rows * array.pitch + array.columns * array.step <= std::numeric_limits<int>::max();
 }
 
 }  // namespace
 
-Graph::Graph(const Step& step, const Device& device, const Memory& memory)
-    : step(step), device(device), memory(memory), dtype(dtype_of(step)) {
-  for (const Kernel& kernel : step.kernels) {
-    const auto* latent = std::get_if<ReparameterizeKlForward>(&kernel);
-    if (latent && latent->in.mu.ndim > 0) batch_ = latent->in.mu.size[0];
-  }
-  for (const Tensor& tensor : adam_of(step).parameters) shared_.push_back(Access::of(tensor));
-  for (const Tensor& tensor : step.state) shared_.push_back(Access::of(tensor));
+Graph::Graph(Scope given, const Device& device, Memory& memory)
+    : scope(std::move(given)), device(device), memory(memory), dtype(scope.dtype) {
+  for (const Tensor& tensor : scope.parameters) shared_.push_back(Access::of(tensor));
+  for (const Tensor& tensor : scope.state) shared_.push_back(Access::of(tensor));
 }
 
 Array Graph::buffer(Index rows, Index columns, bool dense) const {
   const Index pitch = dense ? columns : padded(columns);
-  void* const data = memory.zeros(small(rows * pitch) * Index(item_size(dtype)));
+  void* const data = memory.allocate(small(rows * pitch) * Index(item_size(dtype)));
   return {static_cast<char*>(data), dtype, rows, columns, pitch, 1};
+}
+
+void Graph::clear(const Array& part) {
+  if (!memory.is_for_step() && part.columns > 0)
+    add(map_node(part.rows, part.columns, {{part, 0}}));
 }
 
 Array Graph::constants(const std::vector<double>& row) const {
@@ -66,7 +66,7 @@ Domain Graph::by_rows(const Tensor& shape) {
 }
 
 Domain Graph::domain(const Tensor& shape, const Tensors& operands) const {
-  bool per_row = shape.ndim > 0 && shape.size[0] == batch_, flat = View(shape).ndim == 1;
+  bool per_row = shape.ndim > 0 && shape.size[0] == scope.batch, flat = View(shape).ndim == 1;
   for (const Tensor& operand : operands) {
     if (!operand) continue;
     const bool varies = operand.ndim == shape.ndim && operand.numel() == shape.numel();
@@ -92,7 +92,7 @@ Array Graph::array(const Tensor& tensor, const Domain& domain, Align align) cons
     for (Index c = 0; c < domain.columns; ++c) offsets[c] = small(along.offset(c));
     array.step = 1, array = columns_of(array, offsets);
   }
-  for (const auto& [table, slot] : step.inputs) {
+  for (const auto& [table, slot] : scope.inputs) {
     if (!overlap(Access::of(slot), Access::of(tensor))) continue;
     array.data = table.as<char>() + (array.data - slot.as<char>());
     array.table_pitch = table.size[0] > 1 ? slot.numel() * item_size(slot.dtype) : 0;
@@ -102,7 +102,7 @@ Array Graph::array(const Tensor& tensor, const Domain& domain, Align align) cons
 
 bool Graph::is_aligned(const Array& array) const {
   return array.dtype == dtype && array.is_strided() && array.has_aligned_rows() &&
-         array.columns % 4 == 0;
+         array.columns % 4 == 0 && is_small(array);
 }
 
 Array Graph::aligned(const Array& array) {
@@ -114,7 +114,7 @@ Array Graph::aligned(const Array& array) {
 }
 
 Array Graph::readable(const Array& array) {
-  const bool plain = array.dtype == dtype && array.is_strided();
+  const bool plain = array.dtype == dtype && array.is_strided() && is_small(array);
   return plain && (array.step == 1 || array.columns == 1) ? array : aligned(array);
 }
 
@@ -137,12 +137,26 @@ void Graph::add(Node node) {
   definitions_.erase(std::remove_if(definitions_.begin(), definitions_.end(), is_stale),
                      definitions_.end());
   for (const Access& write : node.writes) {
-    if (node.rows != batch_) shared_.push_back(write);
-    for (const Link& link : step.inputs) {
+    if (node.rows != scope.batch) shared_.push_back(write);
+    for (const Link& link : scope.inputs) {
       if (overlap(write, Access::of(link.table))) throw Unsupported("the step writes to an input");
     }
   }
   nodes.push_back(std::move(node));
+}
+
+Array Graph::product(const Array& left, bool transposes_left, const Array& right,
+                     bool transposes_right) {
+  Product work{tensor_of(left, transposes_left), tensor_of(right, transposes_right), {}};
+  const Array out = buffer(work.left.size[0], work.right.size[1]);
+  work.out = tensor_of(out);
+  add({JobKind::layer,
+       work,
+       out.rows,
+       out.columns,
+       {Access::anywhere(left), Access::anywhere(right)},
+       {Access::anywhere(out)}});
+  return out;
 }
 
 void Graph::map(Index rows, Index columns, std::vector<Store> stores) {
@@ -151,7 +165,10 @@ void Graph::map(Index rows, Index columns, std::vector<Store> stores) {
       stores.end());
   for (const Store& store : stores) {
     const DType type = store.target.dtype;
-    if (type != DType::f32 && type != DType::f64 && type != DType::boolean) {
+    // Maps hand values on to each other without rounding them, so a half must be a call's result.
+    const bool is_half = type == DType::bf16 || type == DType::f16;
+    if (is_half ? memory.is_for_step()
+                : type != DType::f32 && type != DType::f64 && type != DType::boolean) {
       throw Unsupported("the step computes a tensor that is not float32, float64 or bool");
     }
   }
@@ -231,9 +248,9 @@ bool Graph::is_written(const Access& access) const {
 
 std::vector<Access> Graph::results() const {
   std::vector<Access> accesses;
-  for (const Link& link : step.outputs) accesses.push_back(Access::of(link.table));
-  for (const Tensor& tensor : step.state) accesses.push_back(Access::of(tensor));
-  for (const Tensor& tensor : adam_of(step).parameters) accesses.push_back(Access::of(tensor));
+  for (const Tensors* tensors : {&scope.outputs, &scope.state, &scope.parameters}) {
+    for (const Tensor& tensor : *tensors) accesses.push_back(Access::of(tensor));
+  }
   return accesses;
 }
 
@@ -249,7 +266,8 @@ void Graph::remove_unused_work() {
       if (const Map* map = node->as<Map>()) stores.push_back(map->stores[i]);
     }
     if (!is_used) continue;
-    kept.push_back(stores.empty() ? *node : map_node(node->rows, node->columns, stores));
+    const bool is_whole = stores.empty() || stores.size() == node->writes.size();
+    kept.push_back(is_whole ? *node : map_node(node->rows, node->columns, stores));
     needed.insert(needed.end(), kept.back().reads.begin(), kept.back().reads.end());
   }
   nodes.assign(kept.rbegin(), kept.rend());

@@ -12,19 +12,32 @@ struct Domain {
   Index rows, columns;
 };
 
+// What the planner must know of a step, or of a single call, besides its kernels.
+struct Scope {
+  DType dtype = DType::f32;  // of all arithmetic
+  Index batch = 0;
+  bool allow_tf32 = false;
+  // These three outlive the work. The parameters are those whose gradients it computes.
+  Tensors parameters, state, outputs;
+  std::vector<Link> inputs;
+  Index table_rows = 0;
+};
+
 class Graph {
  public:
-  Graph(const Step& step, const Device& device, const Memory& memory);
+  Graph(Scope scope, const Device& device, Memory& memory);
 
-  const Step& step;
+  const Scope scope;
   const Device& device;
-  const Memory& memory;
-  const DType dtype;  // of all arithmetic
+  Memory& memory;
+  const DType dtype;  // the scope's
   std::vector<Node> nodes;
   std::vector<Node> preamble;  // runs before the first step of each run
 
-  // Zeroed working memory. Its rows can be read four elements at a time, unless it is `dense`.
+  // Working memory. Its rows can be read four elements at a time, unless it is `dense`.
   Array buffer(Index rows, Index columns, bool dense = false) const;
+  // Makes sure that a part of a buffer is zero wherever no other node writes it.
+  void clear(const Array& part);
   Array constants(const std::vector<double>& row) const;
   // The array's columns, picked by number.
   Array columns_of(const Array& array, const std::vector<int>& columns) const;
@@ -48,6 +61,8 @@ class Graph {
   }
 
   void add(Node node);
+  // Adds left @ right for cuBLAS, and returns the result. Each factor may be transposed first.
+  Array product(const Array& left, bool transposes_left, const Array& right, bool transposes_right);
   void map(Index rows, Index columns, std::vector<Store> stores);
   void copy(const Array& from, const Array& to);
   // out(r, c) = the sum of `count` elements, `stride` apart, of which in(r, c) is the first.
@@ -68,7 +83,6 @@ class Graph {
     std::vector<Access> uses;  // the target, and what the value is computed from
   };
 
-  Index batch_ = 0;
   std::vector<Definition> definitions_;
   std::vector<Access> shared_;  // memory whose first axis is not the batch, whatever its size
 };

@@ -14,10 +14,29 @@
 
 namespace lv::step {
 
+// A single call's plan serves any tensors of the same shapes. So each address in its records is
+// relative: it has the number of a base in its top bits, and a block adds that base before it
+// starts. The jobs that a call may have list their fields, by which the planner finds the
+// addresses.
+constexpr int kMostBases = 64, kOffsetBits = 48;
+struct Bases {
+  char* at[kMostBases];
+};
+inline char* relative_address(int base, Index offset) {
+  return reinterpret_cast<char*>((std::uintptr_t(base) << kOffsetBits) + offset);
+}
+LV_INLINE int base_of(const void* relative) {
+  return reinterpret_cast<std::uintptr_t>(relative) >> kOffsetBits;
+}
+LV_INLINE Index offset_of(const void* relative) {
+  return reinterpret_cast<std::uintptr_t>(relative) & ((std::uintptr_t(1) << kOffsetBits) - 1);
+}
+
 // Of the step's own dtype. `group` is the distance from one group's elements to the next group's.
 struct Matrix {
   void* data = nullptr;
   int pitch = 0, group = 0;
+  LV_FIELDS(data, pitch, group)
 
   LV_INLINE explicit operator bool() const { return data != nullptr; }
 };
@@ -28,23 +47,11 @@ struct Divisor {
   unsigned inverse = 0;  // 2^31 over the value, rounded up; with 0, every quotient is 0
 };
 
-enum class JobKind {
-  map,
-  vector_map,
-  sum,
-  // These run in the row kernel alone,
-  layer,
-  direct_layer,
-  categorical_loss,
-  guidance_loss,
-  warp_forward,
-  warp_backward,
-  // and these in the tile kernel.
-  staged_layer,
-  gradient,
-  staged_gradient,
-  update,
-};
+LV_ENUM(JobKind, map, vector_map, sum, pack,
+        // These run in the row kernel alone,
+        layer, direct_layer, categorical_loss, guidance_loss, warp_forward, warp_backward,
+        // and these in the tile kernel.
+        staged_layer, gradient, staged_gradient, update)
 
 // The row kernel takes a few rows through many jobs, and spends a whole multiprocessor's registers
 // on loads in flight. The tile kernel has more blocks, and two of them fit on a multiprocessor.
@@ -105,6 +112,7 @@ struct alignas(16) MapOperand {
   DType dtype;
   unsigned table_pitch;       // in bytes, between steps, besides the pitch
   const int* column_offsets;  // in elements, in place of `step`
+  LV_FIELDS(data, pitch, step, slot, rows, dtype, table_pitch, column_offsets)
 };
 
 // A summed store has one sum for each so many columns.
@@ -130,6 +138,21 @@ struct alignas(16) SumJob {
   int column_bits;     // of the tile
   int neighbour_bits;  // adjacent threads that take adjacent outputs
   int slice_bits;      // threads that share one output
+  LV_FIELDS(in, out, count, stride, column_bits, neighbour_bits, slice_bits)
+};
+
+// Copies source[group][row][column], of any dtype and strides, to the forms that products read. The
+// domain has the padded sizes, and is zero beyond the source's. `kept` is [group][column], as in
+// UpdateJob. Each of the three matrices is optional.
+struct alignas(16) PackJob {
+  const void* source;
+  DType dtype;
+  Index group_stride, row_stride, column_stride;
+  int rows, columns;
+  int column_bits;  // of the tile
+  Matrix kept, padded, transposed;
+  LV_FIELDS(source, dtype, group_stride, row_stride, column_stride, rows, columns, column_bits,
+            kept, padded, transposed)
 };
 
 // By multiply-adds, a team of threads has 4 x 4 elements of a product, and splits its summed axis.
@@ -160,6 +183,8 @@ struct alignas(16) LayerJob {
   int is_aligned;  // whether the rows of the output, extra and slopes are whole aligned quads
   Activation activation;
   double leaky_slope;
+  LV_FIELDS(input, weights, output, extra, slopes, depth, chunk, group_columns, quads, slice_bits,
+            forward, warps, tf32_terms, is_aligned, activation, leaky_slope)
 };
 
 // What becomes of a tile of a parameter. Every part is optional. The gradient is multiplied by
@@ -177,6 +202,8 @@ struct alignas(16) UpdateJob {
   double rate;
   unsigned schedule_pitch;  // between steps
   int is_aligned;           // whether the rows of all but `transposed` are whole aligned quads
+  LV_FIELDS(parameter, first, second, out, transposed, kept, given, parts, part_pitch, scale,
+            schedule, rate, schedule_pitch, is_aligned)
 };
 
 // The gradient is deltas^T @ inputs, summed over one part of the batch.
@@ -186,6 +213,7 @@ struct alignas(16) GradientJob {
   int column_bits;  // of the tile
   int tf32_terms;
   UpdateJob update;
+  LV_FIELDS(deltas, inputs, depth, part_depth, column_bits, tf32_terms, update)
 };
 
 // The domain's columns are those of the labels, and each is a group of `labels`, `mask` and
@@ -206,6 +234,8 @@ struct alignas(16) GuidanceLossJob {
   Matrix terms;      // its groups: excitation, inhibition, whether the label is 0, whether it is -1
   const int* first;  // each attribute's first coordinate, and then the end
   int rows;
+  LV_FIELDS(z, slope, bias, labels, weight, guesses, d_guesses, d_z, d_slope, d_bias, terms, first,
+            rows)
 };
 
 // The domain's columns are an image's elements. `in` is the output's gradient. `d_pose` has a group
@@ -218,6 +248,8 @@ struct alignas(16) WarpJob {
 struct alignas(16) BlockWork {
   int offset, bytes, jobs;  // of its track's records
   int row_tile, column_tile, group, part;
+  // The records end with this many ints: the places, in words, of their relative addresses.
+  int addresses;
 };
 
 struct LaunchArguments {
@@ -229,6 +261,7 @@ struct LaunchArguments {
   const int* row;
   int* next;
   int advance;
+  Bases bases;
 };
 
 }  // namespace lv::step

@@ -6,6 +6,7 @@
 #include "cuda/step/guidance_loss.cuh"
 #include "cuda/step/layer.cuh"
 #include "cuda/step/map.cuh"
+#include "cuda/step/pack.cuh"
 #include "cuda/step/step_kernels.h"
 #include "cuda/step/sum.cuh"
 #include "cuda/step/update.cuh"
@@ -33,6 +34,8 @@ LV_DEVICE void run_job(const Tile& tile, const void* job, unsigned table_row) {
     run_map<T, 4>(*static_cast<const MapJob*>(job), tile, table_row);
   } else if (kind == JobKind::sum) {
     run_sum<T>(*static_cast<const SumJob*>(job), tile);
+  } else if (kind == JobKind::pack) {
+    run_pack<T>(*static_cast<const PackJob*>(job), tile);
   } else if constexpr (kRows) {
     if (kind == JobKind::direct_layer) {
       if constexpr (kHasTensorCores<T>) run_direct_layer(*static_cast<const LayerJob*>(job), tile);
@@ -77,13 +80,26 @@ LV_DEVICE void read_records(const BlockWork& work, const char* records, Tile* ti
   __syncthreads();
 }
 
+// Inlined, it makes the tile kernel spill.
+static LV_OUT_OF_LINE void resolve_addresses(const BlockWork work, const Bases& bases,
+                                             char* records) {
+  const int* const places = reinterpret_cast<const int*>(records + work.bytes) - work.addresses;
+  LV_NO_UNROLL
+  for (int i = threadIdx.x; i < work.addresses; i += kThreads) {
+    char*& address = reinterpret_cast<char**>(records)[places[i]];
+    address = bases.at[base_of(address)] + offset_of(address);
+  }
+  __syncthreads();
+}
+
 template <class T, Variant kVariant>
 __global__ void __launch_bounds__(kThreads, kVariant == Variant::tiles && sizeof(T) == 4 ? 2 : 1)
-    run_tracks(const LaunchArguments launch) {
+    run_tracks(const __grid_constant__ LaunchArguments launch) {
   const BlockWork own = launch.blocks[blockIdx.x];
   char* const records = scratch<char>() + launch.scratch_bytes;
   Tile* const tiles = reinterpret_cast<Tile*>(records);
   read_records(own, launch.records + own.offset, tiles);
+  if (own.addresses) resolve_addresses(own, launch.bases, records);
   wait_for_previous_launch();
   const unsigned table_row = *launch.row;
   bool more = own.jobs > 0;

@@ -24,6 +24,10 @@ Needs lay_out(GradientJob& job, const Node& node, const Tiling& tile, const Grap
 Needs lay_out(SumJob& job, const Node& node, const Tiling& tile, const Graph& graph);
 Needs lay_out(UpdateJob& job, const Node& node, const Tiling& tile, const Graph& graph);
 Needs lay_out(CategoricalLossJob& job, const Node& node, const Tiling& tile, const Graph& graph);
+inline Needs lay_out(PackJob& job, const Node& node, const Tiling&, const Graph&) {
+  job.column_bits = bits_over(node.tiling.columns);
+  return {};
+}
 inline Needs lay_out(WarpJob&, const Node&, const Tiling&, const Graph&) { return {}; }
 inline Needs lay_out(GuidanceLossJob&, const Node&, const Tiling& tile, const Graph&) {
   return {0, tile.rows * tile.columns};

@@ -60,7 +60,7 @@ void Lowering::lower(const Gather& p) {
   const Array out = graph_.array(p.out), rows = graph_.flat(p.rows);
   Array source = graph_.array(p.source);
   if (source.table_pitch) throw Unsupported("the step gathers from an input");
-  small(source.rows), small(graph_.step.rows * out.rows);
+  small(source.rows), small(graph_.scope.table_rows * out.rows);
   source.rows = out.rows, source.table_pitch = rows.table_pitch;
   source.row_numbers = reinterpret_cast<const Index*>(rows.data);
   graph_.map(out.rows, out.columns,

@@ -39,6 +39,14 @@ Array inputs_kept(const Graph& graph, const Coordinates& guided, Index latent) {
   return graph.constants(kept).with_shape(groups, inputs, inputs, 1);
 }
 
+// The elements of `saved` from an offset, as a contiguous tensor of another's shape.
+Tensor part_of(const Tensor& saved, Index offset, Tensor shape) {
+  shape.data = saved.as<char>() + offset * item_size(saved.dtype), shape.dtype = saved.dtype;
+  for (Index d = shape.ndim - 1, stride = 1; d >= 0; stride *= shape.size[d--])
+    shape.stride[d] = stride;
+  return shape;
+}
+
 }  // namespace
 
 void Lowering::lower(const GuidanceLossForward& p) {
@@ -54,14 +62,20 @@ void Lowering::lower(const GuidanceLossForward& p) {
   graph_.map(rows, guided.size(),
              {{input.column_range(latent, guided.size()),
                apply(Operation::label_code, 0, index, by_column(graph_, guided.place))}});
-  const NetworkPass adversary(graph_, parameters_, p.adversary, input,
-                              inputs_kept(graph_, guided, latent));
+  NetworkPass::Options options;
+  options.kept = inputs_kept(graph_, guided, latent);
+  const NetworkPass adversary(graph_, parameters_, p.adversary, input, options);
 
   const Array guesses = adversary.output(),
               d_guesses = graph_.buffer(rows, padded(guesses.columns));
-  const GuidancePass pass{adversary, d_guesses.column_range(0, guesses.columns),
-                          graph_.buffer(rows, latent), graph_.buffer(rows, guided.size()),
-                          graph_.buffer(rows, guided.size())};
+  // A single call leaves the gradients in `saved`. A step waits for the backward kernel's factors.
+  const bool fills_saved = p.saved && !graph_.memory.is_for_step();
+  GuidancePass pass{adversary, d_guesses.column_range(0, guesses.columns),
+                    fills_saved ? graph_.array(part_of(p.saved, GuidanceLayout(p).excited, p.z))
+                                : graph_.buffer(rows, latent),
+                    graph_.buffer(rows, guided.size()), graph_.buffer(rows, guided.size())};
+  graph_.clear(d_guesses),
+      graph_.clear(pass.d_z.column_range(guided.size(), latent - guided.size()));
   const Array slope = graph_.readable(graph_.flat(p.slope)),
               bias = graph_.readable(graph_.flat(p.bias));
   const Array terms = graph_.buffer(rows, 4 * attributes);
@@ -82,12 +96,25 @@ void Lowering::lower(const GuidanceLossForward& p) {
             attributes,
             {Access::rows_of(input), Access::anywhere(slope), Access::anywhere(bias),
              Access::elements_of(labels), Access::groups_of(guesses, 1, logits)},
-            {Access::groups_of(d_guesses, 1, logits), Access::rows_of(pass.d_z),
+            {Access::groups_of(d_guesses, 1, logits),
+             Access::rows_of(pass.d_z.column_range(0, guided.size())),
              Access::rows_of(pass.d_slope), Access::rows_of(pass.d_bias), Access::rows_of(terms)}};
   if (weight) node.reads.push_back(Access::elements_of(weight));
   if (adversary.is_split()) node.tiling.columns = 1;
   graph_.add(node);
-  if (p.saved) guidance_.emplace(p.saved.data, pass);
+  if (fills_saved) {
+    const GuidanceLayout layout(p);
+    Tensors grads = {part_of(p.saved, layout.inhibited, p.z),
+                     part_of(p.saved, layout.slope, p.slope),
+                     part_of(p.saved, layout.bias, p.bias)};
+    for (int l = 0; l < p.adversary.depth(); ++l)
+      grads.push_back(part_of(p.saved, layout.weights[l], p.adversary.weights[l]));
+    for (int l = 0; l < p.adversary.depth(); ++l)
+      grads.push_back(part_of(p.saved, layout.biases[l], p.adversary.biases[l]));
+    add_gradients(pass, graph_.array(grads[0]), grads, {}, {});
+  } else if (p.saved) {
+    guidance_.emplace(p.saved.data, pass);
+  }
 
   // An attribute that has both 0 and -1 among its labels makes the losses NaN.
   const Array totals = graph_.buffer(1, terms.columns);
@@ -104,6 +131,16 @@ void Lowering::lower(const GuidanceLossForward& p) {
              {{graph_.flat(p.loss), plus_product(inhibition, excitation, p.excitation_weight)}});
 }
 
+// `grads` is as in GuidanceLossBackward, but z's is not written. The scales are optional.
+void Lowering::add_gradients(GuidancePass& pass, const Array& d_inhibition, const Tensors& grads,
+                             const Array& excited_scale, const Array& inhibited_scale) {
+  parameters_.add_column_sums(pass.d_slope, 0, excited_scale, with_three_axes(grads[1], true));
+  parameters_.add_column_sums(pass.d_bias, 0, excited_scale, with_three_axes(grads[2], true));
+  const auto weights = grads.begin() + 3, biases = weights + (grads.size() - 3) / 2;
+  pass.adversary.backward(pass.d_guesses, d_inhibition, {weights, biases}, {biases, grads.end()},
+                          inhibited_scale);
+}
+
 // GuidanceFactors in math/guidance_loss.h has the same factors for a kernel of its own.
 void Lowering::lower(const GuidanceLossBackward& p) {
   GuidancePass& pass = forward_pass(guidance_, p.saved.data);
@@ -116,14 +153,9 @@ void Lowering::lower(const GuidanceLossBackward& p) {
   const Value inhibited = plus(upstream(p.grad_loss), upstream(p.grad_inhibition));
   const Array excited_scale = graph_.buffer(1, 1), inhibited_scale = graph_.buffer(1, 1);
   graph_.map(1, 1, {{excited_scale, excited}, {inhibited_scale, inhibited}});
-  parameters_.add_column_sums(pass.d_slope, 0, excited_scale, with_three_axes(p.grads[1], true));
-  parameters_.add_column_sums(pass.d_bias, 0, excited_scale, with_three_axes(p.grads[2], true));
-
   const Array grad_z = graph_.array(p.grads[0]),
               d_inhibition = graph_.buffer(grad_z.rows, grad_z.columns);
-  const auto weights = p.grads.begin() + 3, biases = weights + (p.grads.size() - 3) / 2;
-  pass.adversary.backward(pass.d_guesses, d_inhibition, {weights, biases}, {biases, p.grads.end()},
-                          inhibited_scale);
+  add_gradients(pass, d_inhibition, p.grads, excited_scale, inhibited_scale);
   const Value reversed = inhibited * -p.reversal * graph_.load(d_inhibition);
   graph_.map(grad_z.rows, grad_z.columns,
              {{grad_z, plus_product(reversed, excited, graph_.load(pass.d_z))}});

@@ -3,10 +3,11 @@
 namespace lv::step {
 namespace {
 
-std::vector<void*> key_of(const MlpInput& in) {
-  std::vector<void*> key;
-  for_each_tensor(in, [&](const Tensor& tensor) { key.push_back(tensor.data); });
-  return key;
+template <class Arguments>
+void refuse_empty_tensors(const Arguments& arguments) {
+  for_each_tensor(arguments, [](const Tensor& tensor) {
+    if (tensor && tensor.numel() == 0) throw Unsupported("a tensor is empty");
+  });
 }
 
 Node warp_node(Graph& graph, JobKind kind, const Tensor& image, const Tensor& pose,
@@ -27,16 +28,14 @@ Node warp_node(Graph& graph, JobKind kind, const Tensor& image, const Tensor& po
 
 }  // namespace
 
-void Lowering::lower_step() {
-  for (const Kernel& kernel : graph_.step.kernels) {
+void Lowering::lower_step(const Step& step) {
+  for (const Kernel& kernel : step.kernels) {
     std::visit(
         [&](const auto& arguments) {
-          for_each_tensor(arguments, [](const Tensor& tensor) {
-            if (tensor && tensor.numel() == 0) throw Unsupported("a tensor of the step is empty");
-          });
+          refuse_empty_tensors(arguments);
           if constexpr (std::is_same_v<decltype(arguments), const Adam&>) {
             // The outputs' values may be computed from the parameters as they are now.
-            for (const auto& [table, slot] : graph_.step.outputs) {
+            for (const auto& [table, slot] : step.outputs) {
               Array row = graph_.flat(slot);
               row.data = table.template as<char>(), row.table_pitch = slot.numel() * row.item();
               graph_.copy(graph_.flat(slot), row);
@@ -46,7 +45,7 @@ void Lowering::lower_step() {
         },
         kernel);
   }
-  for (const Kernel& kernel : graph_.step.kernels) {
+  for (const Kernel& kernel : step.kernels) {
     const Gather* const gather = std::get_if<Gather>(&kernel);
     if (gather && (graph_.is_written(Access::of(gather->source)) ||
                    graph_.is_written(Access::of(gather->rows)))) {
@@ -56,36 +55,10 @@ void Lowering::lower_step() {
   graph_.remove_unused_work();
 }
 
-void Lowering::lower(const MlpForward& p) {
-  const Network& network = p.in.network;
-  if (p.in.mask || network.groups() > 1)
-    throw Unsupported("the step calls a group of networks by itself");
-  if (p.out.dtype != graph_.dtype)
-    throw Unsupported("a network's input has another dtype than the model");
-  const Array x = graph_.array(p.in.x);
-  Array input;
-  if (p.in.classes) {
-    input = graph_.buffer(x.rows, network.inputs(0));
-    graph_.copy(x, input.column_range(0, x.columns));
-    const Array classes = graph_.array(p.in.classes);
-    for (Index c = 0, first = x.columns; c < classes.columns; first += p.in.counts[c++]) {
-      const Array labels =
-          classes.column_range(c, 1).with_shape(x.rows, p.in.counts[c], classes.pitch, 0);
-      graph_.map(x.rows, labels.columns,
-                 {{input.column_range(first, labels.columns),
-                   apply(Operation::one_hot, 0, graph_.load(labels))}});
-    }
-  } else {
-    input = graph_.aligned(x);
-  }
-  networks_.erase(key_of(p.in));
-  networks_.emplace(key_of(p.in),
-                    NetworkPass(graph_, parameters_, network, input, {}, graph_.array(p.out)));
-}
-
-void Lowering::lower(const MlpBackward& p) {
-  forward_pass(networks_, key_of(p.in))
-      .backward(graph_.array(p.grad_out), graph_.array(p.grad_x), p.grad_weights, p.grad_biases);
+void Lowering::lower_call(const Kernel& kernel) {
+  std::visit([&](const auto& arguments) { refuse_empty_tensors(arguments), lower(arguments); },
+             kernel);
+  graph_.remove_unused_work();
 }
 
 void Lowering::lower(const WarpForward& p) {

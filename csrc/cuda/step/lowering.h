@@ -1,5 +1,5 @@
-// Turns a recorded step's kernels into nodes. A backward kernel finds what its forward kernel left
-// by the address of a tensor that both are given.
+// Turns a recorded step's kernels, or a single call's, into nodes. In a step, a backward kernel
+// finds what its forward kernel left by the address of a tensor that both are given.
 #pragma once
 
 #include <map>
@@ -12,7 +12,8 @@ class Lowering {
  public:
   explicit Lowering(Graph& graph) : graph_(graph), parameters_(graph) {}
 
-  void lower_step();
+  void lower_step(const Step& step);
+  void lower_call(const Kernel& kernel);
 
  private:
   struct GuidancePass {
@@ -35,9 +36,13 @@ class Lowering {
   void lower(const GuidanceLossForward&);
   void lower(const GuidanceLossBackward&);
   void lower(const ClassMoments&);
-  // lowering.cpp
+  void add_gradients(GuidancePass& pass, const Array& d_inhibition, const Tensors& grads,
+                     const Array& excited_scale, const Array& inhibited_scale);
+  // lower_mlp.cpp
   void lower(const MlpForward&);
   void lower(const MlpBackward&);
+  NetworkPass& add_forward_pass(const MlpInput& in, const Array& out, const Tensor& saved);
+  // lowering.cpp
   void lower(const WarpForward&);
   void lower(const WarpBackward&);
   void lower(const Adam& adam) { parameters_.add_updates(adam); }

@@ -67,8 +67,7 @@ struct MapElements {
   }
 
   static LV_DEVICE void write(char* to, DType dtype, T value) {
-    if (dtype == DType::f32) *reinterpret_cast<float*>(in_global(to)) = float(value);
-    if (dtype == DType::f64) *reinterpret_cast<double*>(in_global(to)) = double(value);
+    lv::write(in_global(to), dtype, 0, value);
     if (dtype == DType::boolean) *in_global(to) = value != 0;
   }
 

@@ -1,36 +1,46 @@
 #include "cuda/step/network.h"
 
-#include "cuda/step/tiling.h"
+#include "saved.h"
 
 namespace lv::step {
-namespace {
-
-// The columns that hold `width` values for each group.
-Index columns_for(Index groups, Index width) { return groups > 1 ? groups * padded(width) : width; }
-
-}  // namespace
 
 NetworkPass::NetworkPass(Graph& graph, Parameters& parameters, const Network& network,
-                         const Array& input, const Array& kept, const Array& out)
+                         const Array& input, const Options& options)
     : graph_(graph),
       parameters_(parameters),
       leaky_slope_(network.slope),
       is_split_(splits_groups(network)) {
   const Index groups = network.groups(), rows = input.rows;
+  const SavedLayers<Index> saved(rows, groups, network.widths(), network.activations);
+  const auto saved_at = [&](Index offset) {
+    return options.saved.as<char>() + offset * item_size(graph.dtype);
+  };
   Array below = input;
   for (int l = 0; l < network.depth(); ++l) {
     const Index columns = columns_for(groups, network.outputs(l));
-    const auto kind = groups > 1 && l > 0 ? Packed::Kind::own_inputs : Packed::Kind::shared_input;
-    Packed& weights =
-        parameters.pack(with_three_axes(network.weights[l], false), kind, l == 0 ? kept : Array{});
+    const auto activations_at = [&](Index offset) {
+      return options.saved ? Array{saved_at(offset), graph.dtype, rows, columns, padded(columns), 1}
+                           : graph.buffer(rows, columns);
+    };
+    const bool apart = groups > 1 && (l > 0 || options.has_input_for_each_group);
+    Packed& weights = parameters.pack(with_three_axes(network.weights[l], false),
+                                      apart ? Packed::Kind::own_inputs : Packed::Kind::shared_input,
+                                      l == 0 ? options.kept : Array{});
+    // Made now, the transposed copy spares the backward call a launch.
+    if (options.saved &&
+        engine(weights, false, rows, columns, below.columns) == Engine::multiply_add)
+      parameters.transposed(weights, saved_at(saved.layers[l].transposed));
     Direction forward{true, below, {}, {}, {}, network.activations[l]};
-    forward.output = out && l + 1 == network.depth() ? out : graph.buffer(rows, columns);
+    forward.output = l + 1 < network.depth() ? activations_at(saved.layers[l].output)
+                     : options.out           ? options.out
+                                             : graph.buffer(rows, columns);
     if (network.biases[l]) {
       const Packed& biases =
           parameters.pack(with_three_axes(network.biases[l], true), Packed::Kind::biases);
       forward.extra = biases.padded.with_shape(rows, columns, 0, 1);
     }
-    if (forward.activation != Activation::identity) forward.slopes = graph.buffer(rows, columns);
+    if (forward.activation != Activation::identity)
+      forward.slopes = activations_at(saved.layers[l].slopes);
     add_layer(weights, forward);
     layers_.push_back({&weights, below, forward.output, forward.slopes});
     below = forward.output;
@@ -69,6 +79,15 @@ void NetworkPass::backward(const Array& grad_output, const Array& grad_input,
   }
 }
 
+// `depth` and `columns` count those of all the groups.
+Engine NetworkPass::engine(const Packed& weights, bool forward, Index rows, Index depth,
+                           Index columns) const {
+  const bool apart = weights.kind == Packed::Kind::own_inputs;
+  if (!apart && !(is_split_ && forward)) return engine_for(graph_, rows, depth, columns);
+  return engine_for_groups(graph_, rows, weights.groups(), weights.inputs() * weights.outputs(),
+                           is_split_);
+}
+
 void NetworkPass::add_layer(Packed& weights, const Direction& direction) {
   const auto& [forward, input, output, extra, slopes, activation] = direction;
   const bool apart = weights.kind == Packed::Kind::own_inputs,
@@ -76,9 +95,7 @@ void NetworkPass::add_layer(Packed& weights, const Direction& direction) {
   const Index group_in = forward ? weights.inputs() : weights.outputs();
   const Index group_out = padded(forward ? weights.outputs() : weights.inputs());
   const Index depth = apart ? group_in : input.columns;
-  const Engine engine = apart || split
-                            ? engine_for_groups(graph_, output.rows, weights.groups(), split)
-                            : engine_for(graph_, output.rows, depth, output.columns);
+  const Engine engine = this->engine(weights, forward, output.rows, input.columns, output.columns);
   if (engine == Engine::cublas) return add_cublas_layer(weights, direction);
 
   const Array factor =
@@ -96,9 +113,12 @@ void NetworkPass::add_layer(Packed& weights, const Direction& direction) {
   const JobKind kind = engine == Engine::staged   ? JobKind::staged_layer
                        : engine == Engine::direct ? JobKind::direct_layer
                                                   : JobKind::layer;
+  // The input's padding meets weights of zero, so it must be finite.
+  const Array quads = input.column_range(0, padded(input.columns));
+  graph_.clear(quads.column_range(input.columns, quads.columns - input.columns));
   Node node{kind, job, output.rows, output.columns, {}, {Access::elements_of(output)}};
   node.reads = {
-      apart ? Access::groups_of(input, group_out, padded(group_in)) : Access::rows_of(input),
+      apart ? Access::groups_of(input, group_out, padded(group_in)) : Access::rows_of(quads),
       Access::anywhere(factor)};
   if (extra) node.reads.push_back(Access::elements_of(extra));
   if (slopes) node.writes.push_back(Access::elements_of(slopes));
@@ -112,13 +132,7 @@ void NetworkPass::add_cublas_layer(const Packed& weights, const Direction& direc
   const Array left = input.column_range(0, padded(input.columns));
   const Array right =
       forward ? weights.padded : weights.padded.column_range(0, padded(output.columns));
-  const Array product = graph_.buffer(output.rows, padded(output.columns));
-  graph_.add({JobKind::layer,
-              Product{tensor_of(left), tensor_of(right, forward), tensor_of(product)},
-              product.rows,
-              product.columns,
-              {Access::anywhere(left), Access::anywhere(right)},
-              {Access::anywhere(product)}});
+  const Array product = graph_.product(left, false, right, forward);
   Value value = graph_.load(product.column_range(0, output.columns));
   if (extra) value = forward ? value + graph_.load(extra) : value * graph_.load(extra);
   if (!slopes) return graph_.map(output.rows, output.columns, {{output, value}});

@@ -2,16 +2,23 @@
 #pragma once
 
 #include "cuda/step/parameters.h"
+#include "cuda/step/tiling.h"
 
 namespace lv::step {
 
 // Activations and deltas have their groups side by side, each padded to a multiple of four.
 class NetworkPass {
  public:
-  // Adds the forward pass. `input` is aligned, and `kept` optionally says which of its columns each
-  // group reads. The result goes to `out` if that is given, which it may be for one group only.
+  struct Options {
+    bool has_input_for_each_group = false;  // laid out as activations are
+    Array kept = {};                        // which of the input's columns each group reads
+    Array out = {};                         // where the result goes, laid out as activations are
+    Tensor saved = {};  // where to keep what backward needs, as SavedLayers in saved.h says
+  };
+
+  // Adds the forward pass. `input` is aligned.
   NetworkPass(Graph& graph, Parameters& parameters, const Network& network, const Array& input,
-              const Array& kept = {}, const Array& out = {});
+              const Options& options);
 
   const Array& output() const { return layers_.back().output; }
   // Whether each group's layers are tiles of their own.
@@ -34,6 +41,7 @@ class NetworkPass {
     Activation activation;
   };
 
+  Engine engine(const Packed& weights, bool forward, Index rows, Index depth, Index columns) const;
   void add_layer(Packed& weights, const Direction& direction);
   void add_cublas_layer(const Packed& weights, const Direction& direction);
 
@@ -43,5 +51,10 @@ class NetworkPass {
   bool is_split_;
   std::vector<Layer> layers_;
 };
+
+// The columns that hold `width` values for each group.
+inline Index columns_for(Index groups, Index width) {
+  return groups > 1 ? groups * padded(width) : width;
+}
 
 }  // namespace lv::step

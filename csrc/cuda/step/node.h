@@ -17,8 +17,8 @@ struct Tiling {
 
 // Lowering fills in the job's memory and formula; its thread layout follows from the tiling.
 struct Node {
-  using Work = std::variant<Map, SumJob, LayerJob, GradientJob, UpdateJob, CategoricalLossJob,
-                            GuidanceLossJob, WarpJob, Product>;
+  using Work = std::variant<Map, SumJob, PackJob, LayerJob, GradientJob, UpdateJob,
+                            CategoricalLossJob, GuidanceLossJob, WarpJob, Product>;
 
   JobKind kind;
   Work work;

@@ -26,34 +26,39 @@ Node update_node(const Tensor& three_axes) {
   return {JobKind::update, UpdateJob{}, size[1], size[2], {}, {}, size[0]};
 }
 
-void set_parameter(Node& node, const Tensor& three_axes) {
-  update_of(node).parameter = matrix_of(three_axes);
-  node.reads.push_back(Access::of(three_axes));
-}
-
 void set_kept(Node& node, const Array& kept) {
   if (kept) update_of(node).kept = {kept.data, 0, small(kept.pitch)};
 }
 
-// Has the node write the copies that are not the parameter itself.
-void set_copies(Node& node, const Packed& packed) {
-  UpdateJob& job = update_of(node);
-  set_kept(node, packed.kept);
+// The copies that are not the parameter itself, for a node that writes them.
+std::pair<Matrix, Matrix> copies_for(Node& node, const Packed& packed) {
   const Index outputs = padded(packed.outputs()), inputs = padded(packed.inputs());
-  if (packed.padded.data != packed.source.data) {
-    job.out = packed.padded.matrix(packed.kind == Packed::Kind::biases ? inputs : outputs * inputs);
+  Matrix copy, transposed;
+  if (packed.padded && packed.padded.data != packed.source.data) {
+    copy = packed.padded.matrix(packed.kind == Packed::Kind::biases ? inputs : outputs * inputs);
     node.writes.push_back(Access::anywhere(packed.padded));
   }
   if (packed.transposed) {
-    job.transposed = packed.transposed.matrix(
-        packed.kind == Packed::Kind::own_inputs ? inputs * outputs : outputs);
+    transposed = packed.transposed.matrix(packed.kind == Packed::Kind::own_inputs ? inputs * outputs
+                                                                                  : outputs);
     node.writes.push_back(Access::anywhere(packed.transposed));
   }
+  return {copy, transposed};
 }
 
-Node copying_node(const Packed& packed) {
-  Node node = update_node(packed.source);
-  set_parameter(node, packed.source), set_copies(node, packed);
+Node packing_node(const Packed& packed) {
+  const Tensor& source = packed.source;
+  const Index rows = packed.kind == Packed::Kind::biases ? 1 : padded(packed.outputs());
+  Node node{JobKind::pack,        {}, rows,           padded(packed.inputs()),
+            {Access::of(source)}, {}, packed.groups()};
+  PackJob job{};
+  job.source = source.data, job.dtype = source.dtype;
+  job.group_stride = source.stride[0], job.row_stride = source.stride[1],
+  job.column_stride = source.stride[2];
+  job.rows = small(packed.outputs()), job.columns = small(packed.inputs());
+  job.kept = packed.kept.matrix();
+  std::tie(job.padded, job.transposed) = copies_for(node, packed);
+  node.work = job;
   return node;
 }
 
@@ -75,13 +80,6 @@ Tensor with_three_axes(const Tensor& tensor, bool is_bias) {
   return result;
 }
 
-Tensor tensor_of(const Array& array, bool transposed) {
-  Tensor tensor{array.data, array.dtype, 2, {array.rows, array.columns}, {array.pitch, array.step}};
-  if (transposed)
-    std::swap(tensor.size[0], tensor.size[1]), std::swap(tensor.stride[0], tensor.stride[1]);
-  return tensor;
-}
-
 // Adam keeps one set of copies current: the first, of a whole parameter as it lies in memory.
 bool Parameters::is_persistent(const Tensor& source) const {
   const Access access = Access::of(source);
@@ -92,27 +90,18 @@ bool Parameters::is_persistent(const Tensor& source) const {
   const auto has_copies = [&](const Packed& other) {
     return other.persistent && meets(other.source);
   };
-  const Tensors &state = graph_.step.state,
-                &parameters = std::get<Adam>(graph_.step.kernels.back()).parameters;
-  return !graph_.is_written(access) && std::none_of(state.begin(), state.end(), meets) &&
+  const Tensors &state = graph_.scope.state, &parameters = graph_.scope.parameters;
+  return graph_.memory.is_for_step() && source.is_contiguous() && source.dtype == graph_.dtype &&
+         !graph_.is_written(access) && std::none_of(state.begin(), state.end(), meets) &&
          std::none_of(parameters.begin(), parameters.end(), is_other_parameter) &&
          std::none_of(packed_.begin(), packed_.end(), has_copies);
 }
 
-Packed& Parameters::pack(const Tensor& given, Packed::Kind kind, const Array& kept) {
-  const Index groups = given.size[0], outputs = given.size[1], inputs = given.size[2];
-  Tensor source = shaped(given, groups, outputs, inputs);
-  if (!given.is_contiguous() || given.dtype != graph_.dtype) {
-    Tensor matrix = given;  // by its rows, if it has one group
-    if (groups == 1)
-      matrix = {given.data, given.dtype, 2, {outputs, inputs}, {given.stride[1], given.stride[2]}};
-    const Array strided = graph_.array(matrix),
-                dense = graph_.buffer(strided.rows, strided.columns, true);
-    graph_.copy(strided, dense);
-    source.data = dense.data, source.dtype = dense.dtype;
-  }
+Packed& Parameters::pack(const Tensor& source, Packed::Kind kind, const Array& kept) {
+  const Index groups = source.size[0], outputs = source.size[1], inputs = source.size[2];
+  const bool is_plain = source.is_contiguous() && source.dtype == graph_.dtype;
   for (Packed& other : packed_) {
-    if (other.persistent && is_same_view(other.source, source) && other.kind == kind &&
+    if (is_plain && other.persistent && is_same_view(other.source, source) && other.kind == kind &&
         other.kept == kept)
       return other;
   }
@@ -120,26 +109,37 @@ Packed& Parameters::pack(const Tensor& given, Packed::Kind kind, const Array& ke
   const Index rows = kind == Packed::Kind::biases ? 1 : groups * padded(outputs);
   const Array itself{
       source.as<char>(), source.dtype, rows, groups * outputs * inputs / rows, inputs, 1};
-  if (!kept && graph_.is_aligned(itself) && (kind == Packed::Kind::biases || outputs % 4 == 0)) {
+  if (is_plain && !kept && graph_.is_aligned(itself) &&
+      (kind == Packed::Kind::biases || outputs % 4 == 0)) {
     packed.padded = itself;
   } else {
     packed.padded =
         graph_.buffer(rows, (kind == Packed::Kind::biases ? groups : 1) * padded(inputs));
-    if (!packed.persistent) graph_.add(copying_node(packed));
+    if (!packed.persistent) graph_.add(packing_node(packed));
   }
   return packed;
 }
 
-const Array& Parameters::transposed(Packed& packed) {
+const Array& Parameters::transposed(Packed& packed, char* place) {
   if (!packed.transposed) {
-    const Index groups = packed.groups(), outputs = padded(packed.outputs()),
-                inputs = padded(packed.inputs());
-    packed.transposed = packed.kind == Packed::Kind::own_inputs
-                            ? graph_.buffer(groups * inputs, outputs)
-                            : graph_.buffer(inputs, groups * outputs);
-    Packed only_transposed = packed;
-    only_transposed.padded.data = packed.source.as<char>();
-    if (!packed.persistent) graph_.add(copying_node(only_transposed));
+    const bool apart = packed.kind == Packed::Kind::own_inputs;
+    const Index rows = (apart ? packed.groups() : 1) * padded(packed.inputs()),
+                columns = (apart ? 1 : packed.groups()) * padded(packed.outputs());
+    packed.transposed = place ? Array{place, graph_.dtype, rows, columns, columns, 1}
+                              : graph_.buffer(rows, columns);
+    if (packed.persistent) return packed.transposed;
+    // One job makes both copies, unless this one is to outlast the other.
+    const auto makes_padded = [&](const Node& node) {
+      return node.as<PackJob>() && node.as<PackJob>()->padded.data == packed.padded.data;
+    };
+    const auto found = std::find_if(graph_.nodes.begin(), graph_.nodes.end(), makes_padded);
+    if (found != graph_.nodes.end() && !place) {
+      *found = packing_node(packed);
+    } else {
+      Packed only_transposed = packed;
+      only_transposed.padded = {};
+      graph_.add(packing_node(only_transposed));
+    }
   }
   return packed.transposed;
 }
@@ -147,20 +147,12 @@ const Array& Parameters::transposed(Packed& packed) {
 void Parameters::add_gradient(const Gradient& gradient) {
   const auto& [deltas, inputs, deltas_group, inputs_group, scale, kept, out] = gradient;
   if (out.dtype != graph_.dtype) throw Unsupported("a gradient has another dtype than the model");
-  const std::vector<Access> factors = {Access::anywhere(deltas), Access::anywhere(inputs)};
   const Index batch = inputs.rows;
   Node node = update_node(out);  // which finishes the gradient
   if (node.groups == 1 && deltas.varies_by_row() &&
       is_for_cublas(graph_, batch, node.rows, node.columns)) {
-    const Array product = graph_.buffer(padded(node.rows), padded(node.columns));
-    const Product work{tensor_of(deltas.column_range(0, product.rows), true),
-                       tensor_of(inputs.column_range(0, product.columns)), tensor_of(product)};
-    graph_.add({JobKind::layer,
-                work,
-                product.rows,
-                product.columns,
-                factors,
-                {Access::anywhere(product)}});
+    const Array product = graph_.product(deltas.column_range(0, padded(node.rows)), true,
+                                         inputs.column_range(0, padded(node.columns)), false);
     update_of(node).given = product.matrix(), update_of(node).parts = 1;
     node.reads = {Access::anywhere(product)};
   } else {
@@ -171,7 +163,8 @@ void Parameters::add_gradient(const Gradient& gradient) {
     job.tf32_terms = tf32_terms(graph_);
     Node product = node;
     product.kind = plan.engine == Engine::staged ? JobKind::staged_gradient : JobKind::gradient;
-    product.work = job, product.reads = factors, product.parts = ceil_div(batch, plan.part_depth);
+    product.work = job, product.parts = ceil_div(batch, plan.part_depth);
+    product.reads = {Access::anywhere(deltas), Access::anywhere(inputs)};
     if (product.parts == 1) {
       node = product;
     } else {
@@ -221,7 +214,7 @@ std::optional<Node> Parameters::take_gradient(const Tensor& gradient) {
 
 void Parameters::add_updates(const Adam& adam) {
   for (const Packed& packed : packed_) {
-    const Node node = copying_node(packed);
+    const Node node = packing_node(packed);
     if (packed.persistent && !node.writes.empty()) graph_.preamble.push_back(node);
   }
   const Array schedule = graph_.flat(adam.schedule);
@@ -243,14 +236,18 @@ void Parameters::add_updates(const Adam& adam) {
     const Tensor shape = shaped(parameter, node->groups, node->rows, node->columns);
     if (packed && !is_same_view(packed->source, shape))
       throw Unsupported("a parameter is used in two shapes");
-    set_parameter(*node, shape);
-    if (node->groups * node->rows == 1)
-      node->reads.back() = Access::elements_of(graph_.flat(parameter));
-    node->writes.push_back(node->reads.back());
-    if (packed) set_copies(*node, *packed);
+    const Access whole = node->groups * node->rows == 1
+                             ? Access::elements_of(graph_.flat(parameter))
+                             : Access::of(shape);
+    node->reads.push_back(whole), node->writes.push_back(whole);
     UpdateJob& job = update_of(*node);
+    job.parameter = matrix_of(shape);
+    if (packed) {
+      std::tie(job.out, job.transposed) = copies_for(*node, *packed);
+      set_kept(*node, packed->kept);
+    }
     job.first = adam.first_moments[i].data, job.second = adam.second_moments[i].data;
-    job.schedule = reinterpret_cast<const double*>(schedule.data);
+    job.schedule = reinterpret_cast<const double*>(schedule.data) + 2 * adam.schedule_rows[i];
     job.schedule_pitch = small(schedule.table_pitch / Index(sizeof(double)));
     job.rate = adam.rates[i];
     node->reads.push_back(Access::anywhere(schedule));

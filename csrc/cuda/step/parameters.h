@@ -17,7 +17,7 @@ struct Packed {
     own_inputs,    // `padded` is the same, and `transposed` is [groups * inputs][outputs]
   };
 
-  Tensor source;  // contiguous, with three axes
+  Tensor source;  // with three axes
   Kind kind;
   Array kept;  // optional, as in UpdateJob
   // Whether the copies are made before a run and then kept current by Adam, or in each step.
@@ -45,7 +45,8 @@ class Parameters {
   explicit Parameters(Graph& graph) : graph_(graph) {}
 
   Packed& pack(const Tensor& source, Packed::Kind kind, const Array& kept = {});
-  const Array& transposed(Packed& packed);
+  // The copy is made at `place`, if that is given.
+  const Array& transposed(Packed& packed, char* place = nullptr);
   void add_gradient(const Gradient& gradient);
   // The same with deltas of 1, which sums the inputs over their rows.
   void add_column_sums(const Array& inputs, Index inputs_group, const Array& scale,
@@ -63,8 +64,5 @@ class Parameters {
   std::deque<Packed> packed_;
   Array ones_;
 };
-
-// A matrix of a product for cuBLAS.
-Tensor tensor_of(const Array& array, bool transposed = false);
 
 }  // namespace lv::step

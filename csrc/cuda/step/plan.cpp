@@ -13,11 +13,6 @@
 namespace lv::step {
 namespace {
 
-constexpr const char* kJobNames[] = {"map",           "vector_map",   "sum",
-                                     "layer",         "direct_layer", "categorical_loss",
-                                     "guidance_loss", "warp_forward", "warp_backward",
-                                     "staged_layer",  "gradient",     "staged_gradient",
-                                     "update"};
 // A map takes four elements at a time only while their slots fit in this, or in a third of what a
 // block may have.
 constexpr Index kMostVectorSlotBytes = 48 << 10;
@@ -39,6 +34,20 @@ struct Job {
   JobHeader header = {};
   Needs needs = {};
   Bytes body = {};
+  std::vector<Index> addresses = {};  // where the body has one, in bytes
+
+  template <class Record>
+  void add(const Record* records, std::size_t count = 1) {
+    const auto note = [&](const auto& field) {
+      if constexpr (std::is_pointer_v<std::decay_t<decltype(field)>>) {
+        const auto* const place = reinterpret_cast<const char*>(&field);
+        if (field)
+          addresses.push_back(body.size() + (place - reinterpret_cast<const char*>(records)));
+      }
+    };
+    std::for_each_n(records, count, [&](Record const& record) { for_each_field(record, note); });
+    append(body, records, count);
+  }
 };
 
 // Whether two maps can be one job: each element of the later one needs only its own of the earlier.
@@ -132,13 +141,22 @@ class Planner {
       const int offset = small(records.size());
       std::vector<Job> jobs = jobs_of(*track);
       Bytes bodies;
+      std::vector<int> places;
       for (Job& job : jobs) {
         job.header.offset = (jobs.data() + jobs.size() - &job) * sizeof(JobHeader) + bodies.size();
+        for (const Index address : job.addresses) {
+          if (graph_.memory.is_for_step()) break;
+          places.push_back((jobs.size() * sizeof(JobHeader) + bodies.size() + address) /
+                           sizeof(void*));
+        }
         append(records, &job.header), append(bodies, job.body.data(), job.body.size());
         scratch_bytes = std::max(scratch_bytes, round_up(job.needs.scratch_bytes, 16));
-        launch.jobs.push_back(kJobNames[int(job.header.kind)]);
+        launch.jobs.push_back(member_names<JobKind>()[int(job.header.kind)]);
       }
       append(records, bodies.data(), bodies.size());
+      const int addresses = places.size();
+      places.insert(places.begin(), padded(addresses) - addresses, 0);
+      append(records, places.data(), places.size());
       const int bytes = records.size() - offset;
       record_bytes = std::max<Index>(record_bytes, bytes);
       for (Index i = 0; i < track->row_tiles * track->column_tiles * track->groups * track->parts;
@@ -153,7 +171,8 @@ class Planner {
                              digit(track->row_tiles),
                              digit(track->column_tiles),
                              digit(track->groups),
-                             digit(track->parts)};
+                             digit(track->parts),
+                             addresses};
         by_cost.emplace(cost_of(jobs, work), work);
       }
     }
@@ -224,7 +243,9 @@ class Planner {
           if constexpr (std::is_same_v<Work, Map>) {
             encode_maps(job, tile);
           } else if constexpr (!std::is_same_v<Work, Product>) {
-            job.needs = lay_out(work, node, tile, graph_), append(job.body, &work);
+            if (!has_fields<Work> && !graph_.memory.is_for_step())
+              throw Unsupported("the kernel runs only within a step");
+            job.needs = lay_out(work, node, tile, graph_), job.add(&work);
           }
         },
         node.work);
@@ -258,13 +279,13 @@ class Planner {
     code.job.columns = job.header.columns;
     job.header.kind = width > 1 ? JobKind::vector_map : JobKind::map;
     job.needs = {code.scratch_bytes, tile.rows * lanes, false, width};
-    append(job.body, &code.job);
-    append(job.body, code.loads.data(), code.loads.size());
-    append(job.body, code.stores.data(), code.stores.size());
-    append(job.body, code.instructions.data(), code.instructions.size());
+    job.add(&code.job);
+    job.add(code.loads.data(), code.loads.size());
+    job.add(code.stores.data(), code.stores.size());
+    job.add(code.instructions.data(), code.instructions.size());
     const std::vector<float> floats(code.constants.begin(), code.constants.end());
-    item_ == 4 ? append(job.body, floats.data(), floats.size())
-               : append(job.body, code.constants.data(), floats.size());
+    item_ == 4 ? job.add(floats.data(), floats.size())
+               : job.add(code.constants.data(), floats.size());
     job.body.resize(job.body.size() + sizeof(Instruction));  // which the kernel reads ahead
   }
 

@@ -8,18 +8,20 @@ namespace {
 // A block takes its rows through all of a layer of up to this size. A larger one is split by
 // columns.
 constexpr Index kMostNarrowWeights = 40'000, kMostNarrowColumns = 256;
-constexpr Index kMostUnsplitGroupWeights = 24'000;
+constexpr Index kMostUnsplitGroupWeights = 24'000, kLeastLargeGroupWeights = 128 * 128;
 // From this many multiply-adds in a step's gradients, they are computed on tensor cores.
 constexpr Index kLeastTensorGradientWork = 25'000'000;
 // The logarithms of the multiply-adds from which a product goes to cuBLAS. Where tensor cores are
 // fast, three TF32 terms beat its float32 for longer, and its TF32 must also pay for a separate
 // activation.
 constexpr int kCublasBits = 26, kCublasBitsForTf32 = 30, kCublasBitsForThreeTerms = 33;
+// A single call is either all ours or all torch's. It is ours while each layer has fewer
+// multiply-adds than this logarithm says, and no more weights than stay in a cache.
+constexpr int kCallBitsOnFastTf32 = 28;
+constexpr Index kMostCallWeights = 1 << 21, kMostCallElements = 1 << 29;
+// Each layer of a backward call has four tensors, and the call has a few more.
+constexpr std::size_t kMostCallDepth = (kMostBases - 12) / 4;
 constexpr Index kFewestTileRows = 4, kMostTileRows = 32;
-
-bool has_tensor_cores(const Graph& graph) {
-  return graph.device.has_tensor_cores && graph.dtype == DType::f32;
-}
 
 // As few rows as give each multiprocessor at most one tile.
 Index tile_rows_for(const Device& device, Index rows, Index column_tiles = 1) {
@@ -54,12 +56,16 @@ Tiling layer_tiling(const Device& device, const Node& node) {
   return {32, 128};
 }
 
+// A tile of so many elements whose sizes are powers of two. It is 32 wide unless the node is thin.
+Tiling tiling_of_size(const Node& node, Index elements) {
+  const Index wide = std::max(elements >> bits_over(padded(node.rows)),
+                              least<Index>(32, Index(1) << bits_over(padded(node.columns))));
+  return {elements / wide, wide};
+}
+
 Tiling gradient_tiling(const Node& node) {
   if (node.kind == JobKind::staged_gradient) return {kPanel, kPanel};
-  constexpr Index kElements = 16 * kThreads / kTeam;
-  const Index wide = std::max(kElements >> bits_over(padded(node.rows)),
-                              least<Index>(32, Index(1) << bits_over(padded(node.columns))));
-  return {kElements / wide, wide};
+  return tiling_of_size(node, 16 * kThreads / kTeam);
 }
 
 Tiling sum_tiling(const Device& device, const Node& node) {
@@ -82,24 +88,40 @@ Tiling elementwise_tiling(const Device& device, const Node& node) {
 }  // namespace
 
 bool is_for_cublas(const Graph& graph, Index rows, Index depth, Index columns) {
-  const int on_fast_tf32 = graph.step.allow_tf32 ? kCublasBitsForTf32 : kCublasBitsForThreeTerms;
+  const int on_fast_tf32 = graph.scope.allow_tf32 ? kCublasBitsForTf32 : kCublasBitsForThreeTerms;
   const int least_bits =
-      has_tensor_cores(graph) && graph.device.has_fast_tf32 ? on_fast_tf32 : kCublasBits;
-  return rows * depth * columns >= Index(1) << least_bits;
+      graph.device.has_tensor_cores && graph.device.has_fast_tf32 ? on_fast_tf32 : kCublasBits;
+  return graph.memory.is_for_step() && rows * depth * columns >= Index(1) << least_bits;
+}
+
+Index most_rows_in_call(const Device& device, Index groups, const std::vector<Index>& widths,
+                        bool is_guidance) {
+  Index most_weights = 0, widest = 0;
+  for (std::size_t l = 0; l < widths.size(); ++l) {
+    widest = std::max(widest, groups * padded(widths[l]));
+    if (l > 0) most_weights = std::max(most_weights, padded(widths[l - 1]) * padded(widths[l]));
+  }
+  if (widths.size() > kMostCallDepth + 1 || groups * most_weights > kMostCallWeights) return 0;
+  const Index indexed = kMostCallElements / widest;
+  // Plain PyTorch spends dozens of passes on what stands around the adversaries' products.
+  if (is_guidance && device.has_tensor_cores && most_weights <= kMostNarrowWeights) return indexed;
+  const int bits = device.has_fast_tf32 ? kCallBitsOnFastTf32 : kCublasBits;
+  return least(indexed, (Index(1) << (bits + is_guidance)) / (groups * most_weights));
 }
 
 Engine engine_for(const Graph& graph, Index rows, Index depth, Index columns) {
   if (is_for_cublas(graph, rows, depth, columns)) return Engine::cublas;
-  if (!has_tensor_cores(graph)) return Engine::multiply_add;
+  if (!graph.device.has_tensor_cores) return Engine::multiply_add;
   const bool is_tall = tile_rows_for(graph.device, rows) >= kTensorRows;
   if (is_narrow(depth, columns)) return is_tall ? Engine::direct : Engine::multiply_add;
   return blocks_for(rows, columns, {32, 64}) > graph.device.multiprocessors ? Engine::staged
                                                                             : Engine::direct;
 }
 
-Engine engine_for_groups(const Graph& graph, Index rows, Index groups, bool split) {
-  const bool is_large = split && tile_rows_for(graph.device, rows, groups) >= kMostTileRows;
-  return has_tensor_cores(graph) && is_large ? Engine::direct : Engine::multiply_add;
+Engine engine_for_groups(const Graph& graph, Index rows, Index groups, Index weights, bool split) {
+  const Index least_rows = weights >= kLeastLargeGroupWeights ? kTensorRows : kMostTileRows;
+  const bool is_large = split && tile_rows_for(graph.device, rows, groups) >= least_rows;
+  return graph.device.has_tensor_cores && is_large ? Engine::direct : Engine::multiply_add;
 }
 
 bool splits_groups(const Network& network) {
@@ -112,12 +134,12 @@ bool splits_groups(const Network& network) {
 
 GradientPlan gradient_plan(const Graph& graph, Index batch, Index outputs) {
   Index weights = 1;
-  for (const Tensor& parameter : std::get<Adam>(graph.step.kernels.back()).parameters) {
+  for (const Tensor& parameter : graph.scope.parameters) {
     if (parameter.ndim != 2 || !is_for_cublas(graph, batch, parameter.size[0], parameter.size[1]))
       weights += parameter.numel();
   }
   const bool on_tensor_cores =
-      has_tensor_cores(graph) && weights * batch >= kLeastTensorGradientWork;
+      graph.device.has_tensor_cores && weights * batch >= kLeastTensorGradientWork;
   // The batch is cut to give each multiprocessor two tiles or, if it is very long, a few rounds of
   // them.
   const Index tiles = ceil_div(weights, on_tensor_cores ? 4096 : 512);
@@ -135,6 +157,8 @@ void choose_tilings(const Graph& graph, std::vector<Node>& nodes) {
     const UpdateJob* const update = node.as<UpdateJob>();
     if (node.as<Product>()) {
       node.tiling = {node.rows, node.columns};
+    } else if (node.as<PackJob>()) {
+      node.tiling = tiling_of_size(node, 4 * kThreads);
     } else if (node.tiling.columns) {
       node.tiling.rows =
           tile_rows_for(device, node.rows, ceil_div(node.columns, node.tiling.columns));

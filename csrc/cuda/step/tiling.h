@@ -1,5 +1,5 @@
 // The planner's choices by shape: which engine runs a product, and how each job is cut into tiles.
-// The thresholds were timed on an H100.
+// A step's thresholds were timed on an H100, and a single call's are inferred from them.
 #pragma once
 
 #include "cuda/step/graph.h"
@@ -11,9 +11,12 @@ enum class Engine { multiply_add, direct, staged, cublas };
 
 bool is_for_cublas(const Graph& graph, Index rows, Index depth, Index columns);
 Engine engine_for(const Graph& graph, Index rows, Index depth, Index columns);
-// For a layer of several groups, each of which is a tile of its own if they are `split`.
-Engine engine_for_groups(const Graph& graph, Index rows, Index groups, bool split);
-inline int tf32_terms(const Graph& graph) { return graph.step.allow_tf32 ? 1 : 3; }
+// For a layer of several groups with `weights` each. Each is a tile of its own if they are `split`.
+Engine engine_for_groups(const Graph& graph, Index rows, Index groups, Index weights, bool split);
+// As `most_rows` in kernels.h.
+Index most_rows_in_call(const Device& device, Index groups, const std::vector<Index>& widths,
+                        bool is_guidance);
+inline int tf32_terms(const Graph& graph) { return graph.scope.allow_tf32 ? 1 : 3; }
 // Whether a group of networks is too large for one block to take its rows through all of them.
 bool splits_groups(const Network& network);
 

@@ -47,11 +47,8 @@ class Updater {
   }
 
   LV_DEVICE State load(int r, int c) const {
-    State state = {};
-    if (parameter_) state.weights = load(parameter_, r, c);
-    if (first_)
-      state.first = load(moments(first_), r, c), state.second = load(moments(second_), r, c);
-    return state;
+    if (!parameter_) return {};
+    return {load(parameter_, r, c), load(moments(first_), r, c), load(moments(second_), r, c)};
   }
 
   LV_DEVICE void update(int r, int c, State state, Elements gradient, const Rates<T>& rates) const {
@@ -63,15 +60,13 @@ class Updater {
     unrolled<kCount>(
         [&](int i) { gradient.at[i] = kept.at[i] != 0 ? rates.scale * gradient.at[i] : T(0); });
     if (!parameter_) return store(out, gradient, part_ * job_.part_pitch);
-    if (first_) {
-      const T rate = T(rates.step_size * job_.rate), correction = T(rates.correction);
-      unrolled<kCount>([&](int i) {
-        adam(state.weights.at[i], gradient.at[i], state.first.at[i], state.second.at[i], rate,
-             correction);
-      });
-      store(parameter_, state.weights), store(moments(first_), state.first),
-          store(moments(second_), state.second);
-    }
+    const T rate = T(rates.step_size * job_.rate), correction = T(rates.correction);
+    unrolled<kCount>([&](int i) {
+      adam(state.weights.at[i], gradient.at[i], state.first.at[i], state.second.at[i], rate,
+           correction);
+    });
+    store(parameter_, state.weights), store(moments(first_), state.first),
+        store(moments(second_), state.second);
     if (!out && !transposed) return;
     unrolled<kCount>(
         [&](int i) { state.weights.at[i] = kept.at[i] != 0 ? state.weights.at[i] : T(0); });

@@ -239,6 +239,16 @@ extern "C" __attribute__((visibility("default"))) const char* shim_take_launches
 
 int shim::architecture() { return kDevices[current_device].architecture; }
 
+// Tests read this through ctypes.
+extern "C" {
+__attribute__((visibility("default"))) int shim_allocations = 0;
+}
+
+cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  return *data = std::malloc(bytes), ++shim_allocations, cudaSuccess;
+}
+cudaError_t cudaFree(void* data) { return std::free(data), --shim_allocations, cudaSuccess; }
+
 cudaError_t cudaSetDevice(int device) {
   current_device = device;
   return device == 2 ? cudaErrorInsufficientDriver : cudaSuccess;
