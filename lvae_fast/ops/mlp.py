@@ -158,7 +158,7 @@ class HeadLogits(Mlp):
                 reference.head_logits(z, weights, biases, mask=mask, activation=activations[0]),
             )
         # For cuBLAS the weights are masked, which spares a copy of z for each head. A NaN would
-        # pass a weight of zero, so it is left out of the product, and spoils the heads that read it.
+        # pass a weight of zero, so it is left out, and then spoils the heads that read it.
         is_spoilt = (z.detach() * 0).isnan()
         masked = [torch.where(mask[:, None], weights[0], 0), *weights[1:]]
         logits = reference.head_logits(
@@ -236,7 +236,9 @@ def _most_rows(*arguments: Any) -> int:
 
 @functools.cache
 def _cached_most_rows(*arguments: Any) -> int:
-    return native.cuda().most_rows(*arguments)
+    """`most_rows` of csrc/kernels.h. Its last argument is a GPU, which it makes the current one."""
+    with torch.cuda.device(arguments[-1]):
+        return native.cuda().most_rows(*arguments)
 
 
 def suits_kernels(x: Tensor, weights: Sequence[Tensor], is_guidance: bool = False) -> bool:
