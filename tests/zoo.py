@@ -100,6 +100,11 @@ BUILT_IN = {
     "CVAE of a vector": lambda: Specimen(
         lv.CVAE(5, 6, hidden=9, condition_dim=5), table(), table()
     ),
+    "CVAE of classes and values": lambda: Specimen(
+        lv.CVAE(5, 6, [3, 2], 9, condition_dim=5, learned_prior=True),
+        table(),
+        torch.cat([classes(3, 2), table()], 1),
+    ),
     "CVAE of an image": lambda: Specimen(
         lv.CVAE(IMAGE, 6, None, 9, "bernoulli", condition_dim=IMAGE, learned_prior=True),
         images(),

@@ -37,7 +37,7 @@ def round_trip(form, x, is_draw=True):
         torch.tensor(COUNTS).bfloat16(),
         torch.tensor(COUNTS).int(),
         torch.tensor(COUNTS).to_sparse(),
-        torch.tensor(COUNTS).float().to_sparse_csr(),
+        pytest.param(None, id="torch CSR"),
         sparse.csr_matrix(COUNTS.astype("i4")),
         sparse.csc_array(COUNTS.astype("f4")),
         pd.Series(COUNTS[:, 0], range(100, 120), name="n"),
@@ -46,6 +46,7 @@ def round_trip(form, x, is_draw=True):
     ids=lambda x: type(x).__name__,
 )
 def test_numbers_come_back_as_they_were(x):
+    x = torch.tensor(COUNTS).float().to_sparse_csr() if x is None else x  # it warns when it is made
     found = round_trip(Numbers.of(x), x)
     assert type(found) is type(x)
     if isinstance(x, pd.DataFrame | pd.Series):
