@@ -55,7 +55,7 @@ class Inputs:
         return any(isinstance(field.value, DatasetColumn) for field in self.fields.values())
 
     def names(self) -> dict[str, Names | None]:
-        """Of the frames' columns."""
+        """For each part of `Data` that was given, its columns' names if it is a frame."""
         return {role: field.names for role, field in self.fields.items()}
 
     def read(self, rows: Rows = _ALL) -> Data:

@@ -55,6 +55,7 @@ class Intake:
         self._held_out_digests = None
         if self.held_out is not None:
             digests = Survey(model, self.held_out, "validation", fingerprinted).digests
+            _check_size_factors(self.training, self.held_out)
             self._held_out_digests = " ".join(f"{role} {each}" for role, each in digests.items())
 
     def settings(self) -> dict[str, Any]:
@@ -99,6 +100,18 @@ def undone_unless_trained(model: Autoencoder) -> Iterator[None]:
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)
+
+
+def _check_size_factors(training: Source, held_out: Source) -> None:
+    """The model cannot tell yet, because it learns of its size factors with its statistics."""
+    in_training, in_held_out = ("size_factor" in s.inputs.names() for s in (training, held_out))
+    if in_training and not in_held_out:
+        raise ValueError(
+            "validation needs a size_factor, as the training data has one: give it as "
+            "(x, y, mask, size_factor), with None for the parts that it lacks"
+        )
+    if in_held_out and not in_training:
+        raise ValueError("validation has a size_factor, but the training data has none")
 
 
 def _split(inputs: Inputs | Stream, share: Any) -> tuple[Inputs, Inputs]:

@@ -179,6 +179,14 @@ BAD_X, BAD_Y = changed(X, 33, "pay", np.nan), changed(Y, 35, "city", 7)
         (lambda m: trained(validation=(np.ones((5, 2)), Y[:5])), r"^validation must .*\(5, 2\)"),
         (lambda m: trained(validation=(X, Y, np.ones(2))), "^validation's mask, of shape"),
         (lambda m: trained(validation=(X, Y, None, X.h)), "^in validation, size_factor belongs"),
+        (
+            lambda m: trained(X, Y, "poisson", size_factor=X.h, validation=(X, Y)),
+            "^validation needs a size_factor",
+        ),
+        (
+            lambda m: trained(X, Y, "poisson", validation=(X, Y, None, X.h)),
+            "^validation has a size_factor",
+        ),
         (lambda m: trained(X.assign(h="tall")), "^x must hold numbers, not .* in column 'h'"),
         (lambda m: trained(X.assign(h=pd.Timestamp(0))), "not datetime64.* in column 'h'"),
         (lambda m: m.encode(BAD_X[["pay", "h", "age"]], Y), "^x has nan in row 33, column 'pay'"),
