@@ -48,6 +48,17 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+@constant_when_traced
+def compiler_saves_memory() -> bool:
+    """Whether the code being compiled has an activation memory budget, or the like."""
+    from torch._functorch import config
+    from torch.fx.traceback import get_current_meta
+
+    budget = config.activation_memory_budget
+    budget = get_current_meta().get("custom", {}).get("_region_activation_memory_budget", budget)
+    return budget < 1 or config.aggressive_recomputation
+
+
 def is_customised(module: nn.Module) -> bool:
     """Whether calling the module would do more than its class's `forward`."""
     own = module.__dict__

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from .. import reference
 from ..reference.common import precision, with_free_bits
-from ..reference.noise import draw_seed
 from . import checks, native
 from .checks import REDUCTIONS
 from .op import Call, Fields, Floats, Ints, Launch, Op, Tensors
 from .reduction import gradient_for, reduced_to
 from .router import register, route
+from .seeds import seed_for_call
 
 
 def _gradient_bounds(bounds: Floats, mu: Tensor) -> Floats:
@@ -186,6 +186,6 @@ def reparameterize_kl(
     if seed is not None:
         seed = torch.as_tensor(seed, device=mu.device)
     elif eps is None:
-        seed = draw_seed(mu.device, generator)
+        seed = seed_for_call(mu.device, generator)
     z, kl = route(_OP, (mu, logvar, prior_mu, prior_logvar, eps, seed), ints, floats)
     return z, with_free_bits(kl, free_bits, reduction) if free_bits else kl

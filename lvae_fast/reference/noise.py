@@ -16,6 +16,14 @@ def draw_seed(device: torch.device, generator: torch.Generator | None = None) ->
     return torch.randint(_SEEDS, (), generator=generator, device=generator.device).to(device)
 
 
+def draw_seed_to_keep(device: torch.device) -> Tensor:
+    """A seed for compiled code. To save memory, the compiler would run `randint` again in the
+    backward pass, but it knows `rand_like` to be random."""
+    uniform = torch.rand_like(torch.empty(3, dtype=torch.float32, device=device))
+    high, middle, low = (uniform * 2**20).long().unbind()
+    return (high * 2**20 + middle) * 2**20 + low
+
+
 def draw_seeds(count: int) -> Tensor:
     """What that many calls of `draw_seed` give on the CPU."""
     return redraw_seeds(torch.empty(count, dtype=torch.int64, device="cpu"))

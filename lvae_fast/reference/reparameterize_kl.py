@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .common import precision, reduce, with_free_bits
-from .noise import draw_seed, normal_noise
+from .noise import draw_seed, draw_seed_to_keep, normal_noise
 
 
 def _exp_excess(v: Tensor) -> Tensor:
@@ -37,7 +37,10 @@ def reparameterize_kl(
     if clamp is not None:
         logvar = logvar.clamp(*clamp)
     if eps is None:
-        seed = draw_seed(mu.device, generator) if seed is None else seed
+        if seed is None and generator is None and torch.compiler.is_compiling():
+            seed = draw_seed_to_keep(mu.device)
+        elif seed is None:
+            seed = draw_seed(mu.device, generator)
         eps = normal_noise(torch.as_tensor(seed, device=mu.device), mu.shape, samples, dtype)
     z = (mean + torch.exp(0.5 * logvar) * eps.to(dtype)).to(mu.dtype)
 
