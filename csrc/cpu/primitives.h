@@ -86,12 +86,17 @@ LV_INLINE V exp(V x) {
 #endif
 }
 
-// log(1 + f) = 2 atanh(f / (2 + f)), arranged so that the leading term, f, is exact.
+// For a divisor that is normal, as its reciprocal is. A GPU has a quicker way to these.
+template <class V>
+LV_INLINE V quotient(V dividend, V divisor) {
+  return dividend / divisor;
+}
+
+// log(1 + f), arranged so that the leading term, f, is exact.
 template <int count, class V>
 LV_INLINE V log1p_series(V f) {
   using T = Scalar<V>;
-  const V s = f / (T(2) + f), s2 = s * s;
-  return f - s * (f - T(2) * s2 * polynomial<T, AtanhTail, count>(s2));
+  return f - log1p_deficit<T, count>(f, f / (T(2) + f));
 }
 
 // For 0 <= x <= 1.
@@ -100,15 +105,21 @@ LV_INLINE V log1p_unit(V x) {
   return log1p_series<terms<Scalar<V>>(7, 16)>(x);
 }
 
-// For positive, finite, normal x.
+// This and the next are for positive, finite, normal x.
 template <class V>
-LV_INLINE V log_normal(V x) {
+LV_INLINE Binary<V> binary_parts(V x) {
   using T = Scalar<V>;
   const Bits<V> root_half = Bits<V>(splat<V>(T(0.7071067811865476))), one = Bits<V>(splat<V>(1));
   const Bits<V> exponent = (Bits<V>(x) + (one - root_half)) >> kMantissa<T>;
-  const V m = V(Bits<V>(x) - (exponent << kMantissa<T>)+one);
-  const V n = V(exponent + Bits<V>(splat<V>(kRounder<T>))) - (kRounder<T> + kExponentBias<T>);
-  return n * kLn2High<T> + (log1p_series<terms<T>(4, 10)>(m - T(1)) + n * kLn2Low<T>);
+  return {V(Bits<V>(x) - (exponent << kMantissa<T>)+one) - T(1),
+          V(exponent + Bits<V>(splat<V>(kRounder<T>))) - (kRounder<T> + kExponentBias<T>)};
+}
+
+template <class V>
+LV_INLINE V log_normal(V x) {
+  using T = Scalar<V>;
+  const auto [f, n] = binary_parts(x);
+  return n * kLn2High<T> + (log1p_series<terms<T>(4, 10)>(f) + n * kLn2Low<T>);
 }
 
 // Denormals count as zero.
@@ -120,11 +131,10 @@ LV_INLINE V log(V x) {
   return x < T(0) ? splat<V>(T(NAN)) : y;
 }
 
-// For finite x > -1.
+// For sums in which only the logarithm's absolute error counts. A GPU has a quicker way to it.
 template <class V>
-LV_INLINE V log1p(V x) {
-  const V u = Scalar<V>(1) + x;
-  return log(u) + (x - (u - Scalar<V>(1))) / u;
+LV_INLINE V log_rough(V x) {
+  return log(x);
 }
 
 // The sine and cosine of 2 pi turns.

@@ -93,7 +93,7 @@ void forward(const CategoricalLossForward& p, const Place& place) {
   arguments.terms = terms.as<T>();
   start_on_columns<T, true>(p.in, arguments, place);
   if (keeps_cells) return;
-  sum_rows<T>(ReadQuads<T>{Operand<T>(View(terms))}, cells, p.nll, p.in.scale, place);
+  sum_rows(Terms<T>(terms.as<T>()), cells, p.nll, p.in.scale, place);
 }
 
 template <class T>

@@ -43,6 +43,7 @@ target_compile_definitions(cuda PRIVATE LV_ARCHITECTURES="${names}")
 target_compile_options(cuda PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>
   $<$<COMPILE_LANGUAGE:CXX>:-O1>)
-# A step's jobs are short chains of instructions. These forms are within 2 ulp, and have no branch.
-set_source_files_properties(csrc/cuda/step/float_kernel.cu PROPERTIES
-  COMPILE_OPTIONS "-prec-div=false;-prec-sqrt=false")
+# These forms of float32's division and square root are within 2 ulp, and have no branch.
+set_source_files_properties(
+  csrc/cuda/reconstruction_loss.cu csrc/cuda/reparameterize_kl.cu csrc/cuda/step/float_kernel.cu
+  PROPERTIES COMPILE_OPTIONS "-prec-div=false;-prec-sqrt=false")

@@ -71,10 +71,47 @@ LV_DEVICE void write(void* data, DType dtype, Index at, T value) {
   if (dtype == DType::f16) static_cast<__half*>(data)[at] = __half(float(value));
 }
 
-template <class T>
-struct alignas(4 * sizeof(T) < 16 ? 4 * sizeof(T) : 16) Quad {
-  T at[4];
+// A few adjacent elements that one thread takes together.
+template <class T, int kCount>
+struct alignas(least<int>(kCount * sizeof(T), 16)) Run {
+  T at[kCount];
+
+  static LV_DEVICE Run filled(T value) {
+    Run run;
+    LV_UNROLL
+    for (int i = 0; i < kCount; ++i) run.at[i] = value;
+    return run;
+  }
+  LV_DEVICE void operator+=(const Run other) {
+    LV_UNROLL
+    for (int i = 0; i < kCount; ++i) at[i] += other.at[i];
+  }
 };
+
+template <class T>
+using Quad = Run<T, 4>;
+
+// A quad as plain words, which the compiler keeps in one load or store and in few registers.
+template <class Stored>
+using QuadWords = Run<std::uint32_t, sizeof(Stored)>;
+
+template <class T, class Stored>
+LV_DEVICE Quad<T> widen_quad(const void* words) {
+  Quad<Stored> narrow;
+  memcpy(static_cast<void*>(&narrow), words, sizeof narrow);
+  return {{widen<T>(narrow.at[0]), widen<T>(narrow.at[1]), widen<T>(narrow.at[2]),
+           widen<T>(narrow.at[3])}};
+}
+
+// To an aligned quad of floats or halves.
+template <class Stored, class T>
+LV_DEVICE void store_quad(Stored* to, Quad<T> v) {
+  const Quad<Stored> values{{Stored(float(v.at[0])), Stored(float(v.at[1])), Stored(float(v.at[2])),
+                             Stored(float(v.at[3]))}};
+  QuadWords<Stored> words;
+  memcpy(&words, &values, sizeof words);
+  *reinterpret_cast<QuadWords<Stored>*>(to) = words;
+}
 
 // Elements first + low up to first + high, of the four from `first`.
 struct Span {
@@ -94,18 +131,9 @@ struct Fetched {
   DType dtype;
 
   LV_DEVICE Quad<T> decode() const {
-    if (dtype == DType::bf16) return widen<__nv_bfloat16>();
-    if (dtype == DType::f16) return widen<__half>();
-    return dtype == DType::u8 ? widen<std::uint8_t>() : bits;
-  }
-
- private:
-  template <class Stored>
-  LV_DEVICE Quad<T> widen() const {
-    Quad<Stored> narrow;
-    memcpy(static_cast<void*>(&narrow), &bits, sizeof narrow);
-    return {{T(float(narrow.at[0])), T(float(narrow.at[1])), T(float(narrow.at[2])),
-             T(float(narrow.at[3]))}};
+    if (dtype == DType::bf16) return widen_quad<T, __nv_bfloat16>(&bits);
+    if (dtype == DType::f16) return widen_quad<T, __half>(&bits);
+    return dtype == DType::u8 ? widen_quad<T, std::uint8_t>(&bits) : bits;
   }
 };
 
@@ -177,12 +205,7 @@ class Operand {
   }
   template <class Stored>
   LV_DEVICE void narrow(Span span, Quad<T> v) const {
-    const Quad<Stored> values{{Stored(float(v.at[0])), Stored(float(v.at[1])),
-                               Stored(float(v.at[2])), Stored(float(v.at[3]))}};
-    // Copied as plain words, which the compiler keeps in one store.
-    Quad<std::uint16_t> words;
-    memcpy(&words, &values, sizeof words);
-    *quad<std::uint16_t>(span.first) = words;
+    store_quad(static_cast<Stored*>(view_.data) + span.first, v);
   }
 
   View view_;

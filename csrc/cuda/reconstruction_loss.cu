@@ -5,31 +5,53 @@
 namespace lv {
 namespace {
 
-// The long formulas are called rather than inlined four times over.
-template <Likelihood likelihood, class T>
-LV_OUT_OF_LINE Nll<T> nll_out_of_line(T output, T target, T spread) {
+template <Likelihood likelihood>
+constexpr bool kHasSpread =
+    likelihood == Likelihood::gaussian || likelihood == Likelihood::negative_binomial;
+
+// The float64 formulas are called rather than inlined four times over.
+template <Likelihood likelihood>
+LV_OUT_OF_LINE Nll<double> nll_out_of_line(double output, double target, double spread) {
   return nll<likelihood>(output, target, spread);
 }
 
-template <class T, Likelihood likelihood>
+template <class Layout, Likelihood likelihood>
 struct Inputs {
-  Operand<T> output, target, spread, mask;
+  using T = typename Layout::Value;
+  using Spread = std::conditional_t<kHasSpread<likelihood>, typename Layout::Data, Absent<T>>;
+  // The negative binomial's arithmetic hides its loads, and needs the registers.
+  static constexpr int kQuadsInFlight =
+      likelihood == Likelihood::negative_binomial ? 1 : Layout::kQuadsInFlight;
+  typename Layout::Input output;
+  typename Layout::Data target;
+  Spread spread;
+  typename Layout::Rare mask;
 
-  explicit Inputs(const Observation& p)
-      : output(View(p.output)),
-        target(View(p.target, p.output)),
-        spread(View(p.spread, p.output)),
-        mask(View(p.mask, p.output)) {}
+  Inputs(const Layout& layout, const Observation& p)
+      : output(View(p.output), layout),
+        target(View(p.target, p.output), layout),
+        spread(View(p.spread, p.output), layout),
+        mask(View(p.mask, p.output), layout) {}
+
+  struct Fetched {
+    FetchedFrom<Layout, typename Layout::Input> output;
+    FetchedFrom<Layout, typename Layout::Data> target;
+    FetchedFrom<Layout, Spread> spread;
+    FetchedFrom<Layout, typename Layout::Rare> mask;
+  };
+  template <class Location>
+  LV_DEVICE Fetched fetch(const Location& at) const {
+    return {output.fetch(at), target.fetch(at), spread.fetch(at), mask.fetch(at, 1)};
+  }
 
   // Calls visit(i, kept, Nll) for each element of a quad.
   template <class Visit>
-  LV_DEVICE void for_elements(Span span, Visit visit) const {
-    const Fetched<T> a = output.fetch(span), b = target.fetch(span);
-    const Fetched<T> c = spread.fetch(span), d = mask.fetch(span, 1);
-    const Quad<T> o = a.decode(), t = b.decode(), s = c.decode(), kept = d.decode();
+  LV_DEVICE void for_elements(const Fetched& fetched, Visit visit) const {
+    const Quad<T> o = fetched.output.decode(), t = fetched.target.decode(),
+                  s = fetched.spread.decode(), kept = fetched.mask.decode();
     LV_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if constexpr (sizeof(T) == 8 || likelihood == Likelihood::negative_binomial) {
+      if constexpr (sizeof(T) == 8) {
         visit(i, kept.at[i] != 0, nll_out_of_line<likelihood>(o.at[i], t.at[i], s.at[i]));
       } else {
         visit(i, kept.at[i] != 0, nll<likelihood>(o.at[i], t.at[i], s.at[i]));
@@ -38,81 +60,108 @@ struct Inputs {
   }
 };
 
-template <class T, Likelihood likelihood>
+template <class Layout, Likelihood likelihood>
 struct Forward {
-  Inputs<T, likelihood> in;
+  using T = typename Layout::Value;
+  using Fetched = typename Inputs<Layout, likelihood>::Fetched;
+  static constexpr int kQuadsInFlight = Inputs<Layout, likelihood>::kQuadsInFlight;
+  Layout layout;
+  Inputs<Layout, likelihood> in;
 
-  LV_DEVICE Quad<T> operator()(Span span) const {
+  Forward(const Layout& layout, const Observation& p) : layout(layout), in(layout, p) {}
+
+  LV_DEVICE Fetched fetch(Span span) const { return in.fetch(layout.locate(span)); }
+
+  LV_DEVICE Quad<T> operator()(Span, const Fetched& fetched) const {
     Quad<T> values;
-    in.for_elements(span,
+    in.for_elements(fetched,
                     [&](int i, bool kept, Nll<T> x) { values.at[i] = kept ? x.value : T(0); });
     return values;
   }
 };
 
-template <class T, Likelihood likelihood>
+// Its values are the spread's gradient, which the frame sums over the rows of each part.
+template <class Layout, Likelihood likelihood>
 struct Backward {
-  Inputs<T, likelihood> in;
+  using T = typename Layout::Value;
+  static constexpr int kQuadsInFlight = Inputs<Layout, likelihood>::kQuadsInFlight;
+  Layout layout;
+  Inputs<Layout, likelihood> in;
   T scale;
-  Operand<T> grad_nll, grad_output, grad_target, grad_spread;
+  typename Layout::Upstream grad_nll;
+  typename Layout::Result grad_output;
+  typename Layout::Rare grad_target;
 
-  Index rows, width, parts;
+  Backward(const Layout& layout, const ReconstructionLossBackward& p)
+      : layout(layout),
+        in(layout, p.in),
+        scale(T(p.in.scale)),
+        grad_nll(View(p.grad_nll, p.in.output, Align::leading), layout),
+        grad_output(View(p.grad_output), layout),
+        grad_target(View(p.grad_target), layout) {}
 
-  // `slot` counts parts of `width` columns, each rounded up to whole quads.
-  LV_DEVICE void operator()(Span slot) const {
-    const Index pitch = round_up(width, 4), part = parts > 1 ? slot.first / pitch : 0;
-    const Index column = slot.first - part * pitch;
-    const Span columns{column, 0, int(least<Index>(4, width - column))};
-    Quad<T> d_spread{};
-    for (Index row = part; row < rows; row += parts) {
-      const Span span = columns.moved(row * width);
-      const Quad<T> upstream = grad_nll.fetch(span).decode();
-      Quad<T> d_output, d_target{};
-      in.for_elements(span, [&](int i, bool kept, Nll<T> x) {
-        const auto chain = [&](T d) { return kept ? scale * upstream.at[i] * d : T(0); };
-        d_output.at[i] = chain(x.d_output), d_spread.at[i] += chain(x.d_spread);
-        if (grad_target) d_target.at[i] = chain(x.d_target);
-      });
-      grad_output.store(span, d_output);
-      grad_target.store(span, d_target);
-    }
-    grad_spread.store(columns.moved(part * width), d_spread);
+  struct Fetched {
+    typename Inputs<Layout, likelihood>::Fetched in;
+    FetchedFrom<Layout, typename Layout::Upstream> grad_nll;
+  };
+  LV_DEVICE Fetched fetch(Span span) const {
+    const auto at = layout.locate(span);
+    return {in.fetch(at), grad_nll.fetch(at)};
+  }
+
+  LV_DEVICE Quad<T> operator()(Span span, const Fetched& fetched) const {
+    const Quad<T> upstream = fetched.grad_nll.decode();
+    Quad<T> d_output, d_spread, d_target{};
+    in.for_elements(fetched.in, [&](int i, bool kept, Nll<T> x) {
+      const auto chain = [&](T d) { return kept ? scale * upstream.at[i] * d : T(0); };
+      d_output.at[i] = chain(x.d_output), d_spread.at[i] = chain(x.d_spread);
+      if (grad_target) d_target.at[i] = chain(x.d_target);
+    });
+    grad_output.store(span, d_output);
+    grad_target.store(span, d_target);
+    return d_spread;
   }
 };
 
-template <class T>
-void forward(const ReconstructionLossForward& p, const Place& place) {
-  with_likelihood(p.in.likelihood, [&](auto constant) {
-    constexpr Likelihood likelihood = decltype(constant)::value;
-    sum_rows<T>(Forward<T, likelihood>{Inputs<T, likelihood>(p.in)}, p.in.output.numel(), p.nll,
-                p.in.scale, place);
-  });
-}
-
-template <class T>
-void backward(const ReconstructionLossBackward& p, const Place& place) {
-  const Index total = p.in.output.numel(), parts = std::max<Index>(p.parts, 1);
-  if (total == 0) return;
-  const Index width = p.parts ? p.grad_spread.numel() / parts : total;
-  const auto own = [](const Tensor& tensor) { return Operand<T>(View(tensor)); };
-  with_likelihood(p.in.likelihood, [&](auto constant) {
-    constexpr Likelihood likelihood = decltype(constant)::value;
-    for_quads(Backward<T, likelihood>{Inputs<T, likelihood>(p.in), T(p.in.scale),
-                                      Operand<T>(View(p.grad_nll, p.in.output, Align::leading)),
-                                      own(p.grad_output), own(p.grad_target), own(p.grad_spread),
-                                      total / width, width, parts},
-              parts * round_up(width, 4), place);
+// Calls body(layout, likelihood), both known at compile time.
+template <class Body>
+void with_kernel(const Observation& p, Operands call, bool is_rare, Body body) {
+  call.inputs = {View(p.output)};
+  call.data = {View(p.target, p.output), View(p.spread, p.output)};
+  with_likelihood(p.likelihood, [&](auto likelihood) {
+    const bool has_its_spread = bool(p.spread) == kHasSpread<decltype(likelihood)::value>;
+    with_layout<true>(call, is_rare || p.mask || !has_its_spread,
+                      [&](auto layout) { body(layout, likelihood); });
   });
 }
 
 }  // namespace
 
 void launch(const ReconstructionLossForward& p, const Place& place) {
-  (p.in.output.is_double() ? forward<double> : forward<float>)(p, place);
+  const Index total = p.in.output.numel();
+  const Operands call(total, row_length(total, p.nll));
+  with_kernel(p.in, call, p.nll.numel() == total, [&](auto layout, auto likelihood) {
+    using Body = Forward<decltype(layout), decltype(likelihood)::value>;
+    sum_rows(Body(layout, p.in), total, p.nll, p.in.scale, place);
+  });
 }
 
 void launch(const ReconstructionLossBackward& p, const Place& place) {
-  (p.in.output.is_double() ? backward<double> : backward<float>)(p, place);
+  const Index total = p.in.output.numel(), period = p.grad_spread.numel();
+  if (total == 0) return;
+  Operands call(total, p.parts ? period / p.parts : total);
+  call.upstream = {View(p.grad_nll, p.in.output, Align::leading)};
+  call.results = {View(p.grad_output)};
+  call.sums = {View(p.grad_spread)};
+  const bool is_rare = p.grad_target || !p.grad_output || (p.grad_spread && !p.in.spread);
+  with_kernel(p.in, call, is_rare, [&](auto layout, auto likelihood) {
+    using Layout = decltype(layout);
+    constexpr Likelihood kLikelihood = decltype(likelihood)::value;
+    using Sums = std::conditional_t<kHasSpread<kLikelihood> || Layout::kGeneral,
+                                    typename Layout::Sums, Absent<float>>;
+    for_quads(Backward<Layout, kLikelihood>(layout, p), total, place,
+              Sums(View(p.grad_spread), layout), period);
+  });
 }
 
 }  // namespace lv

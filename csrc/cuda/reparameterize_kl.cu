@@ -7,65 +7,107 @@
 namespace lv {
 namespace {
 
-template <class T>
+template <class Layout>
 struct Inputs {
-  Operand<T> mu, logvar, prior_mu, prior_logvar, given_eps;
+  using T = typename Layout::Value;
+  using Input = typename Layout::Input;
+  using Rare = typename Layout::Rare;
+  Input mu, logvar;
+  Rare prior_mu, prior_logvar, given_eps;
   const std::uint64_t* seed;
   Bounds<T> bounds;
   Index total, samples;
 
-  Inputs(const Posterior& p, Index samples)
-      : mu(View(p.mu)),
-        logvar(View(p.logvar)),
-        prior_mu(View(p.prior_mu, p.mu)),
-        prior_logvar(View(p.prior_logvar, p.mu)),
-        given_eps(View(p.eps)),
+  Inputs(const Layout& layout, const Posterior& p, Index samples)
+      : mu(View(p.mu), layout),
+        logvar(View(p.logvar), layout),
+        prior_mu(View(p.prior_mu, p.mu), layout),
+        prior_logvar(View(p.prior_logvar, p.mu), layout),
+        given_eps(View(p.eps), layout),
         seed(p.seed.as<std::uint64_t>()),
         bounds{p.clamped, T(p.low), T(p.high)},
         total(p.mu.numel()),
         samples(samples) {}
 
+  LV_DEVICE Index draws() const { return Layout::kGeneral ? samples : 1; }
+
+  struct Fetched {
+    FetchedFrom<Layout, Input> mu, logvar;
+    FetchedFrom<Layout, Rare> prior_mu, prior_logvar;
+    // The first draw's. Made here, they fill the wait for the loads, and the quads in flight
+    // share Philox's round keys without keeping them.
+    Quad<std::uint32_t> random_words;
+  };
+  template <class Location>
+  LV_DEVICE Fetched fetch(Span span, const Location& at) const {
+    return {mu.fetch(at), logvar.fetch(at), prior_mu.fetch(at), prior_logvar.fetch(at),
+            given_eps ? Quad<std::uint32_t>{} : random_words(0, span)};
+  }
+
+  LV_DEVICE Quad<std::uint32_t> random_words(Index draw, Span span) const {
+    const std::uint64_t counter = span.first / 4;
+    Quad<std::uint32_t> words{
+        {std::uint32_t(counter), std::uint32_t(counter >> 32), std::uint32_t(draw), 0}};
+    philox(words.at, *seed);
+    return words;
+  }
+
   // Calls visit(i, mu, logvar, GaussianKl) for each element of a quad.
   template <class Visit>
-  LV_DEVICE void for_elements(Span span, Visit visit) const {
-    const Fetched<T> a = mu.fetch(span), b = logvar.fetch(span);
-    const Fetched<T> c = prior_mu.fetch(span), d = prior_logvar.fetch(span);
-    const Quad<T> means = a.decode(), logvars = b.decode(), centres = c.decode(),
-                  widths = d.decode();
+  LV_DEVICE void for_elements(const Fetched& fetched, Visit visit) const {
+    const Quad<T> means = fetched.mu.decode(), logvars = fetched.logvar.decode(),
+                  centres = fetched.prior_mu.decode(), widths = fetched.prior_logvar.decode();
+    Quad<T> clamped = logvars;
+    if (bounds.active) {  // one branch for the quad, rather than one for each element
+      LV_UNROLL
+      for (int i = 0; i < 4; ++i) clamped.at[i] = bounds.clamp(logvars.at[i]);
+    }
     LV_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const T gap = means.at[i] - centres.at[i], v = bounds.clamp(logvars.at[i]);
+      const T gap = means.at[i] - centres.at[i], v = clamped.at[i];
       visit(i, means.at[i], logvars.at[i],
             prior_logvar ? gaussian_kl<true>(gap, v, widths.at[i])
                          : gaussian_kl<false>(gap, v, T(0)));
     }
   }
 
-  LV_DEVICE Quad<T> eps(Index draw, Span span) const {
+  LV_DEVICE Quad<T> eps(const Fetched& fetched, Index draw, Span span) const {
     if (given_eps) return given_eps.fetch(span.moved(draw * total)).decode();
-    const std::uint64_t counter = span.first / 4;
-    std::uint32_t x[4] = {std::uint32_t(counter), std::uint32_t(counter >> 32), std::uint32_t(draw),
-                          0};
-    philox(x, *seed);
+    const Quad<std::uint32_t> x = draw == 0 ? fetched.random_words : random_words(draw, span);
     Quad<T> normal;
-    box_muller(T(radius_uniform(x[0])), T(angle_uniform(x[1])), normal.at[0], normal.at[1]);
-    box_muller(T(radius_uniform(x[2])), T(angle_uniform(x[3])), normal.at[2], normal.at[3]);
+    LV_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      // Halves move so few bytes that arithmetic sets their time, and their rounding hides the
+      // rough sine's error. In float32 it would break the error bound, and gain nothing.
+      using Angle = std::conditional_t<Layout::kHalves, RoughTurns, T>;
+      box_muller(T(radius_uniform(x.at[i])), Angle{angle_uniform(x.at[i + 1])}, normal.at[i],
+                 normal.at[i + 1]);
+    }
     return normal;
   }
 };
 
-template <class T>
+template <class Layout>
 struct Forward {
-  Inputs<T> in;
-  Operand<T> z;
+  using T = typename Layout::Value;
+  using Fetched = typename Inputs<Layout>::Fetched;
+  static constexpr int kQuadsInFlight = Layout::kQuadsInFlight;
+  Layout layout;
+  Inputs<Layout> in;
+  typename Layout::Result z;
 
-  LV_DEVICE Quad<T> operator()(Span span) const {
+  Forward(const Layout& layout, const ReparameterizeKlForward& p, Index samples)
+      : layout(layout), in(layout, p.in, samples), z(View(p.z), layout) {}
+
+  LV_DEVICE Fetched fetch(Span span) const { return in.fetch(span, layout.locate(span)); }
+
+  LV_DEVICE Quad<T> operator()(Span span, const Fetched& fetched) const {
     Quad<T> mu, sigma, kl;
-    in.for_elements(span, [&](int i, T mean, T, GaussianKl<T> q) {
+    in.for_elements(fetched, [&](int i, T mean, T, GaussianKl<T> q) {
       mu.at[i] = mean, sigma.at[i] = q.sigma, kl.at[i] = q.kl;
     });
-    for (Index draw = 0; draw < in.samples; ++draw) {
-      Quad<T> out = in.eps(draw, span);
+    for (Index draw = 0; draw < in.draws(); ++draw) {
+      Quad<T> out = in.eps(fetched, draw, span);
       LV_UNROLL
       for (int i = 0; i < 4; ++i) out.at[i] = mu.at[i] + sigma.at[i] * out.at[i];
       z.store(span.moved(draw * in.total), out);
@@ -74,21 +116,47 @@ struct Forward {
   }
 };
 
-template <class T>
+template <class Layout>
 struct Backward {
-  Inputs<T> in;
+  using T = typename Layout::Value;
+  static constexpr int kQuadsInFlight = Layout::kQuadsInFlight;
+  Layout layout;
+  Inputs<Layout> in;
   T scale;
-  Operand<T> grad_z, grad_kl, grad_mu, grad_logvar, grad_prior_mu, grad_prior_logvar, grad_eps;
+  typename Layout::Input grad_z;
+  typename Layout::Upstream grad_kl;
+  typename Layout::Result grad_mu, grad_logvar;
+  typename Layout::Rare grad_prior_mu, grad_prior_logvar, grad_eps;
 
-  LV_DEVICE void operator()(Span span) const {
-    Fetched<T> next = grad_z.fetch(span);
-    const Fetched<T> fetched = grad_kl.fetch(span);
+  Backward(const Layout& layout, const ReparameterizeKlBackward& p)
+      : layout(layout),
+        in(layout, p.in, p.samples),
+        scale(T(p.in.scale)),
+        grad_z(View(p.grad_z), layout),
+        grad_kl(View(p.grad_kl, p.in.mu, Align::leading), layout),
+        grad_mu(View(p.grad_mu), layout),
+        grad_logvar(View(p.grad_logvar), layout),
+        grad_prior_mu(View(p.grad_prior_mu), layout),
+        grad_prior_logvar(View(p.grad_prior_logvar), layout),
+        grad_eps(View(p.grad_eps), layout) {}
+
+  struct Fetched {
+    typename Inputs<Layout>::Fetched in;
+    FetchedFrom<Layout, typename Layout::Input> grad_z;  // the first draw's
+    FetchedFrom<Layout, typename Layout::Upstream> grad_kl;
+  };
+  LV_DEVICE Fetched fetch(Span span) const {
+    const auto at = layout.locate(span);
+    return {in.fetch(span, at), grad_z.fetch(at), grad_kl.fetch(at)};
+  }
+
+  LV_DEVICE Quad<T> operator()(Span span, const Fetched& fetched) const {
     Quad<T> logvar, sigma, d_mu, d_logvar, d_centre, d_width;
-    in.for_elements(span, [&](int i, T, T v, GaussianKl<T> q) {
+    in.for_elements(fetched.in, [&](int i, T, T v, GaussianKl<T> q) {
       logvar.at[i] = v, sigma.at[i] = q.sigma;
       d_mu.at[i] = q.d_mu, d_logvar.at[i] = q.d_logvar, d_width.at[i] = q.d_prior_logvar;
     });
-    const Quad<T> upstream = fetched.decode();
+    const Quad<T> upstream = fetched.grad_kl.decode();
     LV_UNROLL
     for (int i = 0; i < 4; ++i) {
       // An unused KL adds nothing, even where it is infinite.
@@ -98,10 +166,11 @@ struct Backward {
     }
     grad_prior_mu.store(span, d_centre);
     grad_prior_logvar.store(span, d_width);
-    for (Index draw = 0; grad_z && draw < in.samples; ++draw) {
+    auto next = fetched.grad_z;
+    for (Index draw = 0; grad_z && draw < in.draws(); ++draw) {
       const Span own = span.moved(draw * in.total);
-      if (draw > 0) next = grad_z.fetch(own);
-      const Quad<T> eps = in.eps(draw, span);
+      if (draw > 0) next = grad_z.fetch(layout.locate(own));
+      const Quad<T> eps = in.eps(fetched.in, draw, span);
       Quad<T> g = next.decode();
       LV_UNROLL
       for (int i = 0; i < 4; ++i) {
@@ -111,38 +180,44 @@ struct Backward {
       }
       grad_eps.store(own, g);
     }
-    LV_UNROLL
-    for (int i = 0; i < 4; ++i) d_logvar.at[i] = in.bounds.gate(logvar.at[i], d_logvar.at[i]);
+    if (in.bounds.active) {
+      LV_UNROLL
+      for (int i = 0; i < 4; ++i) d_logvar.at[i] = in.bounds.gate(logvar.at[i], d_logvar.at[i]);
+    }
     grad_mu.store(span, d_mu);
     grad_logvar.store(span, d_logvar);
+    return {};
   }
 };
 
-template <class T>
-void forward(const ReparameterizeKlForward& p, const Place& place) {
-  const Index total = p.in.mu.numel(), samples = total ? p.z.numel() / total : 0;
-  sum_rows<T>(Forward<T>{Inputs<T>(p.in, samples), Operand<T>(View(p.z))}, total, p.kl, p.in.scale,
-              place);
-}
-
-template <class T>
-void backward(const ReparameterizeKlBackward& p, const Place& place) {
-  const auto own = [](const Tensor& tensor) { return Operand<T>(View(tensor)); };
-  for_quads(Backward<T>{Inputs<T>(p.in, p.samples), T(p.in.scale), own(p.grad_z),
-                        Operand<T>(View(p.grad_kl, p.in.mu, Align::leading)), own(p.grad_mu),
-                        own(p.grad_logvar), own(p.grad_prior_mu), own(p.grad_prior_logvar),
-                        own(p.grad_eps)},
-            p.in.mu.numel(), place);
+bool has_rare_option(const Posterior& p, Index samples) {
+  return p.prior_mu || p.prior_logvar || p.eps || samples != 1;
 }
 
 }  // namespace
 
 void launch(const ReparameterizeKlForward& p, const Place& place) {
-  (p.in.mu.is_double() ? forward<double> : forward<float>)(p, place);
+  const Index total = p.in.mu.numel(), samples = total ? p.z.numel() / total : 0;
+  Operands call(total, row_length(total, p.kl));
+  call.inputs = {View(p.in.mu), View(p.in.logvar)};
+  call.results = {View(p.z)};
+  const bool is_rare = has_rare_option(p.in, samples) || p.kl.numel() == total;
+  with_layout<false>(call, is_rare, [&](auto layout) {
+    sum_rows(Forward<decltype(layout)>(layout, p, samples), total, p.kl, p.in.scale, place);
+  });
 }
 
 void launch(const ReparameterizeKlBackward& p, const Place& place) {
-  (p.in.mu.is_double() ? backward<double> : backward<float>)(p, place);
+  const Index total = p.in.mu.numel();
+  Operands call(total, total);
+  call.inputs = {View(p.in.mu), View(p.in.logvar), View(p.grad_z)};
+  call.upstream = {View(p.grad_kl, p.in.mu, Align::leading)};
+  call.results = {View(p.grad_mu), View(p.grad_logvar)};
+  const bool is_rare = has_rare_option(p.in, p.samples) || p.grad_prior_mu || p.grad_prior_logvar ||
+                       p.grad_eps || !(p.grad_z && p.grad_kl && p.grad_mu && p.grad_logvar);
+  with_layout<false>(call, is_rare, [&](auto layout) {
+    for_quads(Backward<decltype(layout)>(layout, p), total, place);
+  });
 }
 
 }  // namespace lv

@@ -37,8 +37,8 @@ LV_DEVICE auto angle_uniform(W word) {
   return to_float(word >> 8) * 0x1p-24f;
 }
 
-template <class V>
-LV_DEVICE void box_muller(V radius, V angle, V& first, V& second) {
+template <class V, class Angle>
+LV_DEVICE void box_muller(V radius, Angle angle, V& first, V& second) {
   const V length = sqrt(Scalar<V>(-2) * log_normal(radius));
   sincos_turns(angle, second, first);
   first *= length;

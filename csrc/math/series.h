@@ -54,4 +54,17 @@ LV_INLINE V polynomial(V x) {
   }
 }
 
+// f - log(1 + f), given s = f / (2 + f): the logarithm is 2 atanh(s).
+template <class T, int count, class V>
+LV_INLINE V log1p_deficit(V f, V s) {
+  const V s2 = s * s;
+  return s * (f - T(2) * s2 * polynomial<T, AtanhTail, count>(s2));
+}
+
+// A positive number as (1 + fraction) 2^exponent, with 1 + fraction between the roots of 1/2 and 2.
+template <class V>
+struct Binary {
+  V fraction, exponent;
+};
+
 }  // namespace lv

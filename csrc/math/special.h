@@ -31,52 +31,59 @@ struct Logistic {
 template <class V>
 LV_DEVICE Logistic<V> logistic(V x) {
   using T = Scalar<V>;
-  const V e = exp(-abs(x)), large = T(1) / (T(1) + e), small = e * large;
+  const V e = exp(-abs(x)), large = quotient(splat<V>(1), T(1) + e), small = e * large;
   return {x < T(0) ? small : large, x < T(0) ? large : small, log1p_unit(e)};
 }
 
 template <class V>
-struct Rising {
-  V value;  // lgamma(a + n) - lgamma(a)
-  V slope;  // digamma(a + n) - digamma(a)
+struct LogRatio {
+  V value;
+  V exponent;  // the ratio's; 0 where it is near 1
+  V deficit;   // ratio - 1 - value, only where the exponent is 0
 };
 
-// The log of the rising factorial, for a > 0 and n >= 0: Stirling's series after a fixed shift of
-// the argument. Taking the difference inside keeps it accurate for large a, and zero at n = 0.
+// The logarithm of a positive, normal ratio. Near 1 it is taken from `excess`, which is ratio - 1
+// as the caller can work it out without cancellation.
 template <class V>
-LV_DEVICE Rising<V> log_rising(V a, V n) {
+LV_DEVICE LogRatio<V> log_ratio(V ratio, V excess) {
   using T = Scalar<V>;
-  constexpr int kShift = terms<T>(4, 10), kTerms = terms<T>(4, 7);
-  const V first = n / a;
-  V product = splat<V>(1), harmonic = first / (a + n);
-  for (int j = 1; j < kShift; ++j) {
-    const V ratio = n / (a + T(j));
-    product += product * ratio;
-    harmonic += ratio / (a + n + T(j));
-  }
-  const V low = a + T(kShift), high = low + n, growth = log1p(n / low);
-  const V u = T(1) / low, w = T(1) / high;
-  const V value = (low - T(0.5)) * growth + n * (log(high) - T(1)) - log1p(first) - log(product) +
-                  (w * polynomial<T, StirlingGamma, kTerms>(w * w) -
-                   u * polynomial<T, StirlingGamma, kTerms>(u * u));
-  const V slope = growth + harmonic + T(0.5) * n * u * w +
-                  (u * u * polynomial<T, StirlingDigamma, kTerms>(u * u) -
-                   w * w * polynomial<T, StirlingDigamma, kTerms>(w * w));
-  return {n == T(0) ? V{} : value, n == T(0) ? V{} : slope};
+  const Binary<V> parts = binary_parts(ratio);
+  const V f = parts.exponent == T(0) ? excess : parts.fraction;
+  const V deficit = log1p_deficit<T, terms<T>(4, 10)>(f, quotient(f, T(2) + f));
+  return {parts.exponent * T(0.6931471805599453) + (f - deficit), parts.exponent, deficit};
 }
 
-// lgamma(n + 1), the same way. It is a third of the work of log_rising(1, n).
+// Stirling's series is summed at an argument that is larger by this much.
+template <class T>
+constexpr int kStirlingShift = terms<T>(4, 10);
+
+// The gamma function of x >= 0 without its leading terms, which the caller combines with others
+// before they grow large:
+//   lgamma(x + 1)  = (x + 1/2) log(shifted) - x + gamma_rest - log(product)
+//   digamma(x + 1) = log(shifted) + digamma_rest
 template <class V>
-LV_DEVICE V log_factorial(V n) {
+struct Stirling {
+  V shifted, inverse;  // x + kStirlingShift, and 1 over that
+  V product;           // in (0, 1]
+  V gamma_rest, digamma_rest;
+};
+
+template <class V>
+LV_DEVICE Stirling<V> stirling(V x) {
   using T = Scalar<V>;
-  constexpr int kShift = terms<T>(4, 10), kTerms = terms<T>(4, 7);
-  constexpr T kHalfLogTwoPi = 0.9189385332046728;
-  const V high = n + T(kShift + 1), w = T(1) / high;
-  V product = splat<V>(1);
-  for (int j = 1; j <= kShift; ++j) product *= (n + T(j)) * w;
-  const V value = (n + T(0.5)) * log_normal(high) - high - log(product) +
-                  (kHalfLogTwoPi + w * polynomial<T, StirlingGamma, kTerms>(w * w));
-  return n * (n - T(1)) == T(0) ? V{} : value;
+  constexpr int kShift = kStirlingShift<T>, kTerms = terms<T>(3, 7);
+  constexpr T kOffset = 0.9189385332046728 - kShift;  // log(2 pi) / 2 is the first term
+  const V shifted = x + T(kShift), w = quotient(splat<V>(1), shifted);
+  V product = (x + T(1)) * w, derivative = splat<V>(1);
+  LV_UNROLL
+  for (int j = 2; j < kShift; ++j) {
+    const V factor = (x + T(j)) * w;
+    derivative = derivative * factor + product;
+    product *= factor;
+  }
+  const V series = T(0.5) + w * polynomial<T, StirlingDigamma, kTerms>(w * w);
+  return {shifted, w, product, kOffset + w * polynomial<T, StirlingGamma, kTerms>(w * w),
+          -w * (series + quotient(derivative, product))};
 }
 
 }  // namespace lv

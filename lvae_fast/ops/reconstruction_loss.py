@@ -81,7 +81,10 @@ class ReconstructionLoss(Op[_Arguments]):
         parts, grad_spread = 0, None
         if needs.spread and args.spread.ndim <= len(row) and math.prod(row) >= _LONG_ROW:
             # A spread that all rows share: the kernel does most of the sum.
-            parts = torch.sym_min(args.target.shape[0], 256 if native.is_gpu(output) else 16)
+            # A GPU has a thread for four columns of each part, and needs many to be kept busy.
+            rows = args.target.shape[0]
+            wanted = torch.sym_max(rows // 16, 256) if native.is_gpu(output) else 16
+            parts = torch.sym_min(rows, wanted)
             grad_spread = output.new_empty((parts, *row), dtype=precision(output))
         elif needs.spread:
             grad_spread = gradient_for(args.spread, output)

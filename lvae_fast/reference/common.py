@@ -1,4 +1,4 @@
-"""Precision and reductions, as every op defines them."""
+"""Precision and reductions, as every op defines them, and other shared pieces."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,12 @@ from torch import Tensor
 def precision(x: Tensor) -> torch.dtype:
     """The dtype that arithmetic on `x` uses, and that its losses have."""
     return torch.float64 if x.dtype is torch.float64 else torch.float32
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + e^x), with finite derivatives of every order for every finite x."""
+    negative = x < 0
+    return torch.where(negative, 0.0, x) + torch.log1p(torch.exp(torch.where(negative, x, -x)))
 
 
 def reduce(values: Tensor, reduction: str, sampled: bool = False) -> Tensor:

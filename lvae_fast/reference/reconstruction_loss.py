@@ -5,18 +5,8 @@ import torch
 from torch import Tensor
 
 from .categorical_loss import categorical_loss
-from .common import precision, reduce, scaled_by
-
-
-def softplus(x: Tensor) -> Tensor:
-    """log(1 + e^x), with finite derivatives of every order for every finite x."""
-    negative = x < 0
-    return torch.where(negative, 0.0, x) + torch.log1p(torch.exp(torch.where(negative, x, -x)))
-
-
-def _times_count(count: Tensor, value: Tensor) -> Tensor:
-    """count * value, where no count of an impossible event is zero."""
-    return count * torch.where((count == 0) & value.isinf(), 0.0, value)
+from .common import precision, reduce, scaled_by, softplus
+from .counts import negative_binomial_nll, poisson_nll
 
 
 def _elementwise(likelihood: str, output: Tensor, target: Tensor, spread: Tensor) -> Tensor:
@@ -27,10 +17,8 @@ def _elementwise(likelihood: str, output: Tensor, target: Tensor, spread: Tensor
     if likelihood == "bernoulli":
         return target * softplus(-output) + (1 - target) * softplus(output)
     if likelihood == "poisson":
-        return output.exp() - _times_count(target, output) + torch.lgamma(target + 1)
-    theta, logit = spread.exp(), output - spread
-    ways = torch.lgamma(theta + target) - torch.lgamma(theta) - torch.lgamma(target + 1)
-    return theta * softplus(logit) + _times_count(target, softplus(-logit)) - ways
+        return poisson_nll(output, target)
+    return negative_binomial_nll(output, target, spread)
 
 
 def reconstruction_loss(

@@ -61,7 +61,7 @@ void check_functions() {
   check<T>("exp", 1.5, -range - 20, range - 0.01, false, 0, OF(lv::exp(x)), OF(std::exp(x)));
   check<T>("log", 1.5, 2 - range, range - 1, true, 0, OF(lv::log(x)), OF(std::log(x)));
   check<T>("log near 1", 1.5, 0.5, 2, false, 0, OF(lv::log(x)), OF(std::log(x)));
-  check<T>("log1p", 2, -50, 50, true, 0, OF(lv::log1p(x)), OF(std::log1p(x)));
+  check<T>("log_ratio", 3, -50, 50, true, 0, OF(log_ratio(T(1) + x, x).value), OF(std::log1p(x)));
   check<T>("log1p_unit", 2, -20, 0, true, 0, OF(log1p_unit(x)), OF(std::log1p(x)));
   check<T>("sine", 2, 0, 1, false, 0.5, trig(true), [=](auto x) { return std::sin(two_pi * x); });
   check<T>("cosine", 2, 0, 1, false, 0.5, trig(false),
@@ -70,9 +70,11 @@ void check_functions() {
   check<T>("exp excess", 6, -4, 2, true, 0, OF(exp_parts(x, lv::exp(x)).excess),
            OF(std::expm1(x) - x));
   check<T>("sigmoid", 4, -50, 50, false, 0, OF(logistic(x).rising), OF(1 / (1 + std::exp(-x))));
-  check<T>("log_factorial", 8, -5, 25, true, 8, OF(log_factorial(x)), OF(std::lgamma(x + 1)));
-  check<T>("log_rising", 8, -5, 15, true, 8, OF(log_rising(splat<V>(0.25), x).value),
-           OF(std::lgamma(x + 0.25L) - std::lgamma(0.25L)));
+  const auto log_factorial = [](V x) {
+    const Stirling<V> s = stirling(x);
+    return (x + T(0.5)) * lv::log(s.shifted) - x + s.gamma_rest - lv::log(s.product);
+  };
+  check<T>("stirling", 8, -5, 25, true, 8, log_factorial, OF(std::lgamma(x + 1)));
 
   const auto at = [](auto function, T x) { return function(splat<V>(x))[0]; };
   const auto exp_of = OF(lv::exp(x));

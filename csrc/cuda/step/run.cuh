@@ -1,23 +1,9 @@
-// A few elements of a row that one thread takes together, and the ways in which they lie in memory.
+// The ways in which a Run, the few elements of a row that one thread takes, can lie in memory.
 #pragma once
 
 #include "cuda/step/tile.cuh"
 
 namespace lv::step {
-
-template <class T, int kCount>
-struct alignas(least<int>(kCount * sizeof(T), 16)) Run {
-  T at[kCount];
-
-  static LV_DEVICE Run filled(T value) {
-    Run run;
-    unrolled<kCount>([&](int i) { run.at[i] = value; });
-    return run;
-  }
-  LV_DEVICE void operator+=(const Run other) {
-    unrolled<kCount>([&](int i) { at[i] += other.at[i]; });
-  }
-};
 
 // In each layout, `span` is the number of columns from the run's first to the end of the row. It
 // may be zero or less, and elements past it are neither read nor written.
