@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .data import Attributes, Labels, Schema
 from .data.containers import container, is_pandas, take
+from .data.grid import Grid
 from .data.names import row_positions
 from .data.reading import first_rows
 from .models import CVAE, VAE, GuidedVAE
@@ -22,7 +23,7 @@ from .models.core import Autoencoder
 from .ops import checks
 from .ops.arrays import is_frame
 
-_MOST_POINTS = 3000
+_MOST_POINTS, _MOST_PANELS, _MOST_BARS = 3000, 24, 16
 
 
 def _figure(into: Any, width: float, height: float) -> Any:
@@ -174,6 +175,67 @@ def grid(
     axes.set_yticks((np.arange(len(labels)) + 0.5) * len(picture) / len(labels) - 0.5, labels)
     axes.tick_params("y", length=0)
     return figure
+
+
+def columns(
+    real: Any, sampled: Any, names: Sequence[Any] | None = None, *, into: Any = None
+) -> Figure:
+    """A panel for each column of two frames, by default the first 24: their shares side by side."""
+    import pandas
+
+    frames = [pandas.DataFrame(container(*pair)) for pair in (("real", real), ("sampled", sampled))]
+    if names is None:
+        names = [name for name in frames[1] if name in frames[0]][:_MOST_PANELS]
+    if not len(names):
+        raise ValueError("real and sampled have no column in common")
+    across = min(len(names), 4)
+    down = math.ceil(len(names) / across)
+    figure = _figure(into, 3.2 * across, 2.4 * down)
+    for place, name in enumerate(names):
+        axes = figure.add_subplot(down, across, place + 1)
+        _draw_column(axes, [frame[name] for frame in frames])
+        axes.set_title(str(name), parse_math=False)
+    figure.axes[0].legend(["real", "sampled"])
+    return figure
+
+
+def _draw_column(axes: Any, both: list[Any]) -> None:
+    """A histogram of numbers or times, or the shares of the most frequent values."""
+    import pandas
+
+    given = [series.dropna() for series in both]
+    grid = Grid.of(given[0]) if len(given[0]) else None
+    if grid is not None and given[0].nunique() > _MOST_BARS:
+        numbers = [grid.numbers(values) for values in given]
+        # The outermost bins take the tails, which could otherwise squeeze all else into one.
+        low, high = np.quantile(numbers[0], [0.005, 0.995])
+        width = (high - low) / 30 or 1
+        width, low = (math.ceil(width), round(low) - 0.5) if grid.step else (width, low)
+        edges = low + width * np.arange(max(math.ceil((high - low) / width), 1) + 1)
+        weights = [
+            np.full(len(own), 1 / len(series)) for own, series in zip(numbers, both, strict=True)
+        ]
+        axes.hist([own.clip(edges[0], edges[-1]) for own in numbers], edges, weights=weights)
+        ticks = np.linspace(edges[0], edges[-1], 4)
+        ticks = ticks.round() if grid.step else ticks
+        labels = [
+            f"{v:.4g}" if isinstance(v, float) else str(v)
+            for v in pandas.Series(grid.values(ticks))
+        ]
+        axes.set_xticks(
+            ticks, [label.removesuffix(" 00:00:00") for label in labels], rotation=20, ha="right"
+        )
+        if missing := [f"{s.isna().mean():.0%}" for s in both if any(t.hasnans for t in both)]:
+            axes.set_xlabel(f"missing: {' and '.join(missing)}")
+        return
+    counts = [s.astype(object).fillna("(missing)").value_counts(normalize=True) for s in both]
+    shares = pandas.concat(counts, axis=1).fillna(0).iloc[:_MOST_BARS]
+    if grid is not None:
+        shares = shares.iloc[np.argsort(grid.numbers(shares.index.to_series()))]
+    for side, offset in enumerate((-0.2, 0.2)):
+        axes.bar(np.arange(len(shares)) + offset, shares.iloc[:, side], 0.4)
+    labels = [str(value)[:16] for value in shares.index]
+    axes.set_xticks(range(len(shares)), labels, rotation=45, ha="right", size=7, parse_math=False)
 
 
 def _shape(model: Autoencoder, x: Any = None) -> Sequence[int] | None:

@@ -12,6 +12,7 @@ from .inputs import Inputs
 from .labels import Attributes, Labels
 from .loaders import Stream
 from .schema import Schema
+from .table import Table
 
 __all__ = [
     "Attributes",
@@ -24,6 +25,7 @@ __all__ = [
     "Numbers",
     "Schema",
     "Stream",
+    "Table",
     "are_tensors",
     "is_encoded",
 ]

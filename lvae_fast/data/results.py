@@ -54,11 +54,11 @@ class ResultType(NamedTuple):
             if dtype.is_floating_point:
                 rows = rows.to(dtype)
             elif is_draw:
-                rows = torch.from_numpy(_cast(_array(rows), self.dtypes[0], True)).to(rows.device)
+                rows = torch.from_numpy(cast(_array(rows), self.dtypes[0], True)).to(rows.device)
             return rows.to_sparse() if self.sparse_format and is_draw else rows
         if self.kind in ("frame", "series"):
             return self._pandas(_array(rows).reshape(len(rows), len(self.dtypes)), names, is_draw)
-        array = _cast(_array(rows), self.dtypes[0], is_draw)
+        array = cast(_array(rows), self.dtypes[0], is_draw)
         if not (self.sparse_format and is_draw):
             return array
         from scipy import sparse
@@ -82,7 +82,7 @@ class ResultType(NamedTuple):
             # Nullable and sparse dtypes name the NumPy dtype of their values.
             plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
             plain = plain if isinstance(plain, np.dtype) else array.dtype
-            values = _cast(array[:, columns], plain.name, is_draw)
+            values = cast(array[:, columns], plain.name, is_draw)
             part = pandas.DataFrame(values, columns=columns, copy=False)
             parts.append(part.astype(dtype) if values.dtype == plain != dtype else part)
         frame = pandas.concat(parts, axis=1).sort_index(axis=1)
@@ -94,7 +94,7 @@ def _array(rows: Tensor) -> np.ndarray:
     return rows.detach().to("cpu", precision(rows)).numpy()
 
 
-def _cast(array: np.ndarray, name: str, is_draw: bool) -> np.ndarray:
+def cast(array: np.ndarray, name: str, is_draw: bool) -> np.ndarray:
     dtype = np.dtype(name)
     if dtype.kind not in "biu":
         return array.astype(dtype, copy=False) if dtype.kind == "f" else array

@@ -17,8 +17,11 @@ from .labels import Attributes, Labels
 from .loaders import Stream
 from .names import Names
 from .reading import labels_of
+from .table import Table
 
-FORMS: dict[str, type[Form]] = {form.kind: form for form in (Numbers, Images, Labels, Attributes)}
+FORMS: dict[str, type[Form]] = {
+    form.kind: form for form in (Numbers, Images, Labels, Attributes, Table)
+}
 _PER_ROW = Numbers(())
 
 

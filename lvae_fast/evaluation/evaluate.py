@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Data, Labels
+from ..data import Data, Labels, Table
 from ..data.containers import is_pandas
 from ..data.names import row_positions
 from ..likelihoods.scaling import Moments
@@ -19,6 +19,7 @@ from ..ops import checks
 from ..ops.generators import restored_afterwards
 from ..reference.labels import class_indices
 from .report import ClassReport, Report
+from .table import TableComparison
 
 _LEAST_SAMPLES = 2000  # for each class
 
@@ -42,7 +43,9 @@ def evaluate(
     """
     source = model.schema.open(x, y, mask, size_factor)
     generator = torch.Generator(model.anchor.device).manual_seed(seed)
-    by_class = _ByClass(model) if isinstance(model.condition, Classes) else None
+    form = model.schema.x
+    table = TableComparison(model, form, generator) if isinstance(form, Table) else None
+    by_class = _ByClass(model) if isinstance(model.condition, Classes) and not table else None
     # Only the probes need a code for every row.
     needs_codes = isinstance(model, GuidedVAE) or factors is not None
     moments, codes, attribute_labels = None, [], []
@@ -52,6 +55,8 @@ def evaluate(
             moments = Moments.of(torch.cat([nll[:, None], kl, offset], 1)).merged(moments)
             if needs_codes:
                 codes.append(torch.stack([z, mu]).cpu())
+            if table:
+                table.add(data)
             if by_class:
                 by_class.add(data)
             elif isinstance(model, GuidedVAE) and data.y is not None:
@@ -88,6 +93,8 @@ def evaluate(
         classes,
         attributes,
         scores,
+        columns=table.column_reports() if table else (),
+        worst_pairs=table.pair_reports() if table else (),
     )
 
 

@@ -38,6 +38,32 @@ class ClassReport:
 
 
 @dataclasses.dataclass(frozen=True)
+class ColumnReport:
+    """One column of a table, beside as many samples for the same conditions."""
+
+    name: Any
+    distance: float
+    """From 0 to 1: Kolmogorov-Smirnov for numbers, and total variation for categories."""
+    chance: float
+    """The same between two sets of samples, which is what a perfect model would show."""
+    data_missing: float
+    """With the next, the share of the cells that are missing."""
+    sample_missing: float
+    data_classes: int
+    """With the next, how many of the categories or bins occur."""
+    sample_classes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class PairReport:
+    """The total variation of two columns' joint table, and its `chance` as for one column."""
+
+    names: tuple[Any, Any]
+    distance: float
+    chance: float
+
+
+@dataclasses.dataclass(frozen=True)
 class AttributeReport:
     """Balanced accuracies, from 0 to 1, of fresh probes. NaN if a class has too few labels."""
 
@@ -81,6 +107,10 @@ class Report:
     classes: list[ClassReport]
     attributes: list[AttributeReport]
     disentanglement: Disentanglement | None
+    columns: Sequence[ColumnReport] = ()
+    """Of a table, in its order."""
+    worst_pairs: Sequence[PairReport] = ()
+    """Of a table, the furthest above chance first."""
 
     def __str__(self) -> str:
         lines = [
@@ -103,6 +133,24 @@ class Report:
                 for c in self.classes
             ]
             lines += _table([header, *cells])
+        if self.columns:
+            header = ["column", "distance", "by chance", "missing: data", "samples"]
+            cells = [
+                [
+                    str(c.name),
+                    *(f"{v:.3f}" for v in (c.distance, c.chance)),
+                    *(f"{v:.1%}" for v in (c.data_missing, c.sample_missing)),
+                    *map(str, (c.data_classes, c.sample_classes)),
+                ]
+                for c in self.columns
+            ]
+            lines += _table([[*header, "classes: data", "samples"], *cells])
+        if self.worst_pairs:
+            cells = [
+                [" and ".join(map(str, p.names)), f"{p.distance:.3f}", f"{p.chance:.3f}"]
+                for p in self.worst_pairs[:5]
+            ]
+            lines += _table([["worst pairs", "distance", "by chance"], *cells])
         if self.attributes:
             header = ["attribute", "from z_t", "leak in z", "leak in mu", "floor", "chance"]
             cells = [

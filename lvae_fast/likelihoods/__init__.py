@@ -10,11 +10,13 @@ from .gaussian import Gaussian
 from .negative_binomial import NegativeBinomial
 from .poisson import Poisson
 from .squared_error import SquaredError
+from .table import Table
 
 __all__ = ["LIKELIHOODS", "Likelihood", "LikelihoodChoice", "Target", "make_likelihood"]
 
 LIKELIHOODS: dict[str, type[Likelihood]] = {
-    kind.name: kind for kind in (SquaredError, Gaussian, Bernoulli, Poisson, NegativeBinomial)
+    kind.name: kind
+    for kind in (SquaredError, Gaussian, Bernoulli, Poisson, NegativeBinomial, Table)
 }
 LikelihoodChoice = str | Mapping[str, Any] | Likelihood
 

@@ -39,6 +39,8 @@ class Likelihood(nn.Module):
     name: ClassVar[str]
     is_density: ClassVar[bool] = True
     takes_size_factor: ClassVar[bool] = False
+    # Whether the model draws z from a mixture that `fit` leaves, rather than from the prior.
+    samples_from_mixture: ClassVar[bool] = False
     # Whether `encoder_input` is on the scale of pixels from 0 to 1, rather than standard scores.
     has_unit_range: ClassVar[bool] = False
 
@@ -54,6 +56,10 @@ class Likelihood(nn.Module):
     def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype that keeps the digits that matter in the data of a model of that dtype."""
         return dtype
+
+    def output_start(self) -> Tensor | None:
+        """The built-in decoder's last bias before training, if the likelihood knows a good one."""
+        return None
 
     # Checks.
 
@@ -106,6 +112,10 @@ class Likelihood(nn.Module):
     def encoder_input(self, target: Target) -> Tensor:
         return target.values
 
+    def encoder_parts(self, target: Target) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
+        """`encoder_input` as an `MLP` takes it: real values, class indices, and their counts."""
+        return self.encoder_input(target), None, ()
+
     def nll(self, output: Tensor, target: Target, reduction: str = "batchmean") -> Tensor:
         """In the data's units. For the reduction "sample", `output` may be `[K, B, width]`."""
         return reconstruction_loss(
@@ -125,3 +135,12 @@ class Likelihood(nn.Module):
     ) -> Tensor:
         """A sample in the data's units. The arguments are as for `mean`."""
         raise NotImplementedError
+
+    # Imputation, which averages `expectations` over many outputs and ends with `best_guess`.
+
+    def expectations(self, output: Tensor, size_factor: Tensor | None) -> Tensor:
+        return self.mean(output, size_factor, False)
+
+    def best_guess(self, expectations: Tensor) -> Tensor:
+        """In the data's units."""
+        return expectations

@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     target: Target
     c: Any
 
-    def part(self, rows: slice) -> "Batch":
+    def part(self, rows: slice | Tensor) -> "Batch":
         columns: Any = [None if column is None else column[rows] for column in self.target]
         return Batch(self.shape, Target(*columns), None if self.c is None else self.c[rows])
 

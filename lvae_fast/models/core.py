@@ -1,7 +1,8 @@
 """What all models share: the networks, and the equations of the ELBO."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from . import files
 from .batch import Batch, as_batch
 from .condition import Condition
 from .edits import find_edits
+from .mixture import Mixture
 from .statistics import DataStatistics
 from .training_defaults import TrainingDefaults
 
@@ -63,6 +65,20 @@ def add_scaled(a: Tensor, b: Tensor, factor: float | Tensor) -> Tensor:
     return a + factor * b if isinstance(factor, Tensor) else a.add(b, alpha=factor)
 
 
+def _with_classes(
+    network: MLP,
+    classes: Tensor,
+    counts: tuple[int, ...],
+    x: Tensor,
+    condition: Tensor | None = None,
+    condition_counts: Sequence[int] = (),
+) -> Tensor:
+    """Calls a network that reads the data's own classes before those of the condition."""
+    if condition is not None:
+        classes = torch.cat([classes, condition[:, None] if condition.ndim == 1 else condition], 1)
+    return network(x, classes, (*counts, *condition_counts))
+
+
 class Autoencoder(DataStatistics):
     """The base of the models. `observation` is the likelihood, and `likelihood` is its name."""
 
@@ -100,7 +116,10 @@ class Autoencoder(DataStatistics):
             decoder = MLP.from_widths(
                 [latent_dim + condition.width, *self.hidden[::-1], observation.output_width]
             )
+            if (start := observation.output_start()) is not None:
+                decoder[-1].get_parameter("bias").detach().copy_(start)
         self.encoder, self.decoder = encoder, decoder
+        self.mixture = Mixture(latent_dim) if observation.samples_from_mixture else None
         self.condition, self.observation = condition, observation
         self.training_defaults = TrainingDefaults()
         self.schema = Schema(
@@ -185,9 +204,13 @@ class Autoencoder(DataStatistics):
 
     def posterior(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean and log variance of q(z | x, c)."""
-        x = member(self, "observation").encoder_input(batch.target)
         if "encoder" not in self.own_networks:
-            return member(self, "condition").feed(member(self, "encoder"), x, batch.c).chunk(2, 1)
+            x, classes, counts = member(self, "observation").encoder_parts(batch.target)
+            encoder = member(self, "encoder")
+            if classes is not None:
+                encoder = functools.partial(_with_classes, encoder, classes, counts)
+            return member(self, "condition").feed(encoder, x, batch.c).chunk(2, 1)
+        x = member(self, "observation").encoder_input(batch.target)
         if x.shape[1] == self.data_dim:
             x = x.unflatten(1, batch.shape if len(self.data_shape) == 1 else self.data_shape)
         out = self.encoder(x, *self.condition.for_user(batch.c))
@@ -204,6 +227,22 @@ class Autoencoder(DataStatistics):
         if width == self.data_dim:
             return checks.rows("the decoder's output", out, self.data_shape)
         return checks.rows("the decoder's output", out, (width,)).flatten(1)
+
+    def finish_training(
+        self,
+        batches: Callable[[], Iterable[tuple[Any, ...]]],
+        total: Callable[[Tensor], Tensor],
+    ) -> None:
+        def standardised(data: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+            batch = as_batch(self, *data)
+            mu, logvar = self.posterior(batch)
+            prior_mu, prior_logvar = self.prior(batch.c)
+            if prior_mu is not None and prior_logvar is not None:
+                mu, logvar = (mu - prior_mu) * (-prior_logvar / 2).exp(), logvar - prior_logvar
+            return mu, (logvar.clamp(*CLAMP) / 2).exp()
+
+        if self.mixture is not None:
+            self.mixture.fit(map(standardised, batches()), total)
 
     # What the models override.
 

@@ -128,6 +128,20 @@ class CVAE(Autoencoder):
         return call.rows(moved)
 
     @inference
+    def impute(
+        self,
+        x: Any,
+        c: Any,
+        *,
+        samples: int = 256,
+        mask: Any = None,
+        size_factor: Any = None,
+        generator: torch.Generator | None = None,
+    ) -> Any:
+        """As `VAE.impute`, given each row's condition."""
+        return methods.impute(self, x, c, samples, mask, size_factor, generator)
+
+    @inference
     def log_likelihood(
         self,
         x: Any,

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ..data import Attributes, Form, Labels, Numbers, Schema
+from ..data import Attributes, Form, Labels, Numbers, Schema, Table
 from ..data.names import own_names
 from ..data.reading import labels_of
 from ..ops import checks
 from .core import Autoencoder
+from .table_defaults import is_table, table_defaults
 from .training_defaults import TrainingDefaults
 
 Model = TypeVar("Model", bound=Autoencoder)
@@ -31,6 +32,8 @@ def build_for_data(
     """A model for `x`. `given` are the user's arguments, which win over all others."""
     defaults = defaults_for(x, given)
     arguments = {**defaults.arguments, **label_arguments, **given}
+    if isinstance(defaults.form, Table):  # whose name alone does not say what the columns are
+        arguments["likelihood"] = defaults.arguments["likelihood"]
     if "n_attributes" in arguments and "latent_dim" not in given:
         arguments["latent_dim"] += _guided_coordinates(arguments["n_attributes"])
     model = kind(**arguments)
@@ -40,6 +43,8 @@ def build_for_data(
 
 def defaults_for(x: Any, given: Mapping[str, Any]) -> Defaults:
     """Each kind of data has a branch here."""
+    if is_table(x, given):
+        return Defaults(*table_defaults(x))
     form = Numbers.of(x)
     features = math.prod(form.shape)
     chunks = (chunk.data.x for chunk in Schema(form).open(x).chunks())

@@ -47,7 +47,10 @@ def generate(
 ) -> Tensor:
     """`observe` on draws from the prior."""
     mean, logvar = model.prior(c)
-    if mean is None or logvar is None:
+    if model.mixture is not None:
+        z = model.mixture.draw(rows, generator)
+        z = z if mean is None or logvar is None else mean + (logvar / 2).exp() * z
+    elif mean is None or logvar is None:
         z = member(model, "anchor").new_empty(rows, model.latent_dim).normal_(generator=generator)
     else:
         z = reparameterize_kl(mean, logvar, generator=generator)[0]

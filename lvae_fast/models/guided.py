@@ -132,6 +132,7 @@ class GuidedVAE(VAE):
         total: Callable[[Tensor], Tensor],
     ) -> None:
         """Replaces the running class means with those of the final weights."""
+        super().finish_training(batches, total)
         moments = torch.zeros_like(self.moments, dtype=torch.float64, device="cpu")
         for x, y, mask, size_factor in batches():
             mu = self.posterior(as_batch(self, x, None, mask, size_factor))[0]

@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.holes import Holes
 from ..data.inputs import Chunk
+from ..ops import checks
 from . import importance
 from .batch import as_batch, as_conditions, as_latents
 from .calls import Call
 from .core import Autoencoder
 from .generation import generate, observe
+from .imputation import best_guesses
 
 
 def encode(
@@ -61,3 +64,19 @@ def log_likelihood(
         return importance.log_likelihood(model, as_batch(model, *chunk.data), samples, generator)
 
     return Call.on_data(model, x, c, mask, size_factor).tensor(estimates)
+
+
+def impute(
+    model: Autoencoder,
+    x: Any,
+    c: Any,
+    samples: int,
+    mask: Any,
+    size_factor: Any,
+    generator: torch.Generator | None,
+) -> Any:
+    holes, samples = Holes.of(x, mask, model.schema.x), checks.count("samples", samples)
+    call = Call.on_data(model, holes.value, c, holes.mask(), size_factor)
+    return holes.filled(
+        call.rows(lambda chunk: best_guesses(model, chunk.data, samples, generator))
+    )

@@ -65,6 +65,23 @@ class VAE(Autoencoder):
         return methods.sample(self, checks.count("n", n, 0), None, noise, size_factor, generator)
 
     @inference
+    def impute(
+        self,
+        x: Any,
+        *,
+        samples: int = 256,
+        mask: Any = None,
+        size_factor: Any = None,
+        generator: torch.Generator | None = None,
+    ) -> Any:
+        """A copy of `x` with its missing values filled in: those that are NaN, or False in `mask`.
+
+        A number gets its mean given the rest of the row, and a category its likeliest value. Both
+        are estimated from that many `samples` of z.
+        """
+        return methods.impute(self, x, None, samples, mask, size_factor, generator)
+
+    @inference
     def log_likelihood(
         self,
         x: Any,

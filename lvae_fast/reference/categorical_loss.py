@@ -6,8 +6,8 @@ from torch import Tensor
 from .common import precision, reduce
 
 
-def column_logits(
-    output: Tensor, classes: Sequence[int], ordinal: int = 0, scores: Tensor | None = None
+def _column_logits(
+    output: Tensor, classes: Sequence[int], ordinal: int, scores: Tensor | None
 ) -> list[Tensor]:
     """Each column's logits, with the parabolas of the ordinal ones added."""
     *logits, centres, log_precisions = output.split([*classes, ordinal, ordinal], -1)
@@ -39,7 +39,7 @@ def categorical_loss(
         output = torch.where(mask[..., owners + 2 * list(range(ordinal))], output, 0.0)
         target = torch.where(mask, target, 0.0)
     terms = []
-    for c, logits in enumerate(column_logits(output, classes, ordinal, scores)):
+    for c, logits in enumerate(_column_logits(output, classes, ordinal, scores)):
         chosen = target[..., c, None] == torch.arange(classes[c], device=output.device)
         # A label that is no class makes the loss and the gradient NaN.
         logits = logits * torch.where(chosen.any(-1, keepdim=True), 1.0, torch.nan)

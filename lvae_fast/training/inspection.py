@@ -21,13 +21,14 @@ from ..likelihoods import LIKELIHOODS
 from ..likelihoods.scaling import Scaling
 from ..models.condition import Classes, ClassesAndValues, Condition, Values
 from ..models.loading import MODELS
+from ..models.mixture import Mixture
 from ..ops.internals import is_registered
 
 OUR_MODULES: set[Any] = {
     *MODELS.values(),
     *(getattr(layers, name) for name in layers.__all__),
     *LIKELIHOODS.values(),
-    *(Scaling, Condition, Classes, Values, ClassesAndValues),
+    *(Mixture, Scaling, Condition, Classes, Values, ClassesAndValues),
 }
 _TORCH_LAYERS = {
     f"torch.nn.modules.{name}"
