@@ -252,6 +252,36 @@ struct Sum {
   LV_KERNEL(sum, x, summed, inner, out)
 };
 
+// x [B, F] as squeezed standard scores (math/standardize.h), which are 0 where the mask is. shift,
+// scale and reach are [F]. log_jacobian [B] sums log(dx / d out) over a row's observed features.
+struct Standardize {
+  Tensor x, shift, scale, reach, mask, out, log_jacobian;
+  LV_KERNEL(standardize, x, shift, scale, reach, mask, out, log_jacobian)
+};
+
+// out = log(e^x + e^floor) for vectors; or, if there is a grad_out, the gradient of x.
+struct SoftFloor {
+  Tensor x, floor, grad_out, out;
+  LV_KERNEL(soft_floor, x, floor, grad_out, out)
+};
+
+// near = clamp(z [B, D], -reach, reach), and penalty = |z - near|^2 / B. For logvar [B, any] and a
+// scalar beta, 1 if absent, weight [B, 1] = sqrt(sharpness * beta * sum(e^-logvar - 1)), kept from
+// 1 to `most`. It has no gradient.
+constexpr double kLeastLogvar = -30;
+struct ConfineForward {
+  Tensor z, logvar, beta;
+  double reach, sharpness, most;
+  Tensor near, penalty, weight;
+  LV_KERNEL(confine_forward, z, logvar, beta, reach, sharpness, most, near, penalty, weight)
+};
+struct ConfineBackward {
+  Tensor z;
+  double reach;
+  Tensor grad_near, grad_penalty, grad_z;
+  LV_KERNEL(confine_backward, z, reach, grad_near, grad_penalty, grad_z)
+};
+
 // out[i] = source[rows[i]], for int64 rows in range.
 struct Gather {
   Tensor source, rows, out;
@@ -269,7 +299,8 @@ using Kernel =
     std::variant<ReparameterizeKlForward, ReparameterizeKlBackward, ReconstructionLossForward,
                  ReconstructionLossBackward, CategoricalLossForward, CategoricalLossBackward,
                  MlpForward, MlpBackward, GuidanceLossForward, GuidanceLossBackward, Adam,
-                 ClassMoments, WarpForward, WarpBackward, Pointwise, Sum, Gather, Shuffle>;
+                 ClassMoments, WarpForward, WarpBackward, Pointwise, Sum, Standardize, SoftFloor,
+                 ConfineForward, ConfineBackward, Gather, Shuffle>;
 
 // Calls visit(tensor) on each tensor of a kernel's struct, whether it was given or left out.
 template <class Arguments, class Visit>

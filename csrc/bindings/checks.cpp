@@ -276,6 +276,38 @@ void check(const Sum& p) {
           "must be x's number of elements over out's");
 }
 
+void check(const Standardize& p) {
+  required(p.x).axes(2);
+  for (const Tensor* each : {&p.shift, &p.scale, &p.reach}) required(*each).shape({p.x.size[1]});
+  optional(p.mask).shape(p.x);
+  required(p.out).shape(p.x).result();
+  required(p.log_jacobian).shape({p.x.size[0]}).array_for(p.x);
+}
+
+void check(const SoftFloor& p) {
+  required(p.x).axes(1);
+  required(p.floor).shape(p.x);
+  optional(p.grad_out).shape(p.x);
+  required(p.out).shape(p.x).result();
+}
+
+void check(const ConfineForward& p) {
+  required(p.z).axes(2);
+  required(p.logvar).axes(2).shape({p.z.size[0], p.logvar.size[1]});
+  optional(p.beta).axes(0);
+  require(p.most, p.most >= 1, "must be at least 1");
+  required(p.near).shape(p.z).result();
+  required(p.penalty).axes(0).array_for(p.z);
+  required(p.weight).shape({p.z.size[0], 1}).array_for(p.z);
+}
+
+void check(const ConfineBackward& p) {
+  required(p.z).axes(2);
+  optional(p.grad_near).shape(p.z);
+  optional(p.grad_penalty).axes(0);
+  required(p.grad_z).shape(p.z).result();
+}
+
 void check(const Gather& p) {
   required(p.source);
   require(p.source, p.source.ndim > 0, "must have an axis of rows");

@@ -24,6 +24,10 @@ void launch(const WarpForward&, int threads);
 void launch(const WarpBackward&, int threads);
 void launch(const Pointwise&, int threads);
 void launch(const Sum&, int threads);
+void launch(const Standardize&, int threads);
+void launch(const SoftFloor&, int threads);
+void launch(const ConfineForward&, int threads);
+void launch(const ConfineBackward&, int threads);
 void launch(const Gather&, int threads);
 void launch(const Shuffle&, int threads);
 

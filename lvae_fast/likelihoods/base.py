@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from ..ops import checks
 from ..ops.reconstruction_loss import reconstruction_loss
+from .endings import ENDINGS, Ending
+from .moments import Moments
 from .summary import Summary
 
 
@@ -34,6 +37,7 @@ class Likelihood(nn.Module):
         shape, features: of one row of the data.
         input_width: of `encoder_input`.
         output_width: of the decoder's output.
+        ending: the bounded activation that the decoder ends in, if any.
     """
 
     name: ClassVar[str]
@@ -43,11 +47,31 @@ class Likelihood(nn.Module):
     samples_from_mixture: ClassVar[bool] = False
     # Whether `encoder_input` is on the scale of pixels from 0 to 1, rather than standard scores.
     has_unit_range: ClassVar[bool] = False
+    ending_code: Tensor
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.shape = tuple(shape)
         self.features = self.input_width = self.output_width = math.prod(shape)
+        self.ending: Ending | None = None
+        # Apart from the module's attributes, whose changes make training record its step again.
+        self.notes = SimpleNamespace(knows_ending=False, needs_size_factor=False)
+        self.register_buffer("ending_code", torch.tensor(-1))
+        self.register_state_dict_pre_hook(type(self).write_buffers)
+        self.register_load_state_dict_post_hook(type(self).read_buffers)
+
+    def write_buffers(self, *_: Any) -> None:
+        """What every call reads is held in Python, so that none waits for a GPU. This saves it."""
+        code = (None, *ENDINGS.values()).index(self.ending)
+        self.ending_code.data.fill_(code if self.notes.knows_ending else -1)
+
+    def read_buffers(self, *_: Any) -> None:
+        code = int(self.ending_code)
+        self.set_ending((None, *ENDINGS.values())[max(code, 0)])
+        self.notes.knows_ending = code >= 0
+
+    def set_ending(self, ending: Ending | None) -> None:
+        self.ending, self.notes.knows_ending = ending, True
 
     def config(self) -> str | dict[str, Any]:
         """JSON for `make_likelihood`: the name, or `{"name": name, **options}`."""
@@ -81,6 +105,10 @@ class Likelihood(nn.Module):
         if is_given and not self.takes_size_factor:
             raise ValueError(f"size_factor belongs to count likelihoods, not to {self.name!r}")
 
+    def check_ending(self, ending: Ending) -> None:
+        """Refuses a decoder that `link` cannot read, or that cannot give the training data."""
+        raise ending.refusal(f"which the {self.name!r} likelihood cannot read", "unbounded values")
+
     # Statistics, which are gathered from the training data a chunk at a time.
 
     def lacks_statistics(self) -> bool:
@@ -100,6 +128,9 @@ class Likelihood(nn.Module):
     def set_statistics(self, summary: Any) -> None:
         """Takes the merged summaries of all rows."""
 
+    def set_size_units(self, log_size: Moments) -> None:
+        """Takes the moments of the logarithms of the training data's size factors."""
+
     # The equations.
 
     def target(
@@ -108,6 +139,10 @@ class Likelihood(nn.Module):
         """`x` may have any dtype, and `dtype` is the model's."""
         x = x if x.dtype is dtype else x.to(dtype)
         return Target(x if mask is None else torch.where(mask, x, 0.0), mask, size_factor)
+
+    def link(self, result: Tensor, ending: Ending) -> Tensor:
+        """The output that the flat `result` of a decoder with that ending stands for."""
+        return result
 
     def encoder_input(self, target: Target) -> Tensor:
         return target.values

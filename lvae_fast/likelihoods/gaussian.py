@@ -6,11 +6,13 @@ from torch import Tensor, nn
 
 from ..ops import reconstruction_loss, reparameterize_kl
 from ..ops.internals import member
-from ..reference.common import precision
+from ..ops.soft_floor import soft_floor
 from .base import Likelihood, Target
-from .scaling import Moments, Scaling
+from .endings import Ending
+from .scaling import Scaling
+from .units import Spread
 
-LEAST_VARIANCE = 1e-3  # in standardised units
+LEAST_LOGVAR = math.log(1e-3)  # in standardised units
 
 
 def initial_logvar(features: int) -> float:
@@ -26,6 +28,7 @@ class Gaussian(Likelihood):
     """The decoder gives the mean of the standardised data. Each feature's variance is learned."""
 
     name = "gaussian"
+    least_logvar: Tensor
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__(shape)
@@ -33,6 +36,24 @@ class Gaussian(Likelihood):
         self.excess_logvar = nn.Parameter(
             torch.full((self.features,), initial_logvar(self.features))
         )
+        self.register_buffer("least_logvar", torch.full((self.features,), LEAST_LOGVAR))
+        self.data_range: tuple[float, float] | None = None
+
+    def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.scaling.data_dtype(dtype)
+
+    def check_ending(self, ending: Ending) -> None:
+        if self.data_range is None:
+            return
+        least, most = self.data_range
+        margin = (most - least) / 4  # for noise about means that are within the range
+        if least < ending.least - margin or most > ending.most + margin:
+            reason = f"which cannot reach data that runs from {least:g} to {most:g}"
+            raise ending.refusal(reason, "standardised means")
+
+    def link(self, result: Tensor, ending: Ending) -> Tensor:
+        """Such a decoder gives means in the data's units."""
+        return self.scaling(result)
 
     def lacks_statistics(self) -> bool:
         return not self.scaling.is_set
@@ -44,27 +65,25 @@ class Gaussian(Likelihood):
         size_factor: Tensor | None,
         dtype: torch.dtype,
         first_row: int,
-    ) -> Moments:
-        return Moments.of(x, mask, dtype)
+    ) -> Spread:
+        return self.scaling.summarize(x, mask, dtype, first_row)
 
-    def set_statistics(self, summary: Moments) -> None:
-        self.scaling.set(summary)
+    def set_statistics(self, summary: Spread) -> None:
+        self.data_range = float(summary.moments.least.min()), float(summary.moments.most.max())
+        # A constant feature's variance could only fall, and a held-out value that differs would
+        # then cost more with every epoch. Its scale is tiny already.
+        is_constant = self.scaling.set(summary).is_constant
+        self.least_logvar.copy_(torch.where(is_constant, 0.0, LEAST_LOGVAR))
 
     def logvar(self) -> Tensor:
         """In standardised units. The floor is soft, so a variance can leave it again."""
-        excess = member(self, "excess_logvar")
-        return torch.logaddexp(excess, excess.new_full((), math.log(LEAST_VARIANCE)))
+        return soft_floor(member(self, "excess_logvar"), member(self, "least_logvar"))
 
     def target(
         self, x: Tensor, mask: Tensor | None, size_factor: Tensor | None, dtype: torch.dtype
     ) -> Target:
-        scaling = member(self, "scaling")
-        values = scaling(x.to(dtype))
-        log_scale = member(scaling, "scale").to(precision(values)).log()
-        if mask is None:
-            return Target(values, log_jacobian=log_scale.sum().expand(x.shape[0]))
-        log_jacobian = torch.where(mask, log_scale, 0.0).sum(1)
-        return Target(torch.where(mask, values, 0.0), mask, log_jacobian=log_jacobian)
+        values, log_jacobian = member(self, "scaling").with_log_jacobian(x, mask)
+        return Target(values, mask, None, log_jacobian)
 
     def nll(self, output: Tensor, target: Target, reduction: str = "batchmean") -> Tensor:
         values, mask, _, log_jacobian = target
@@ -74,8 +93,6 @@ class Gaussian(Likelihood):
         assert log_jacobian is not None
         if reduction == "sample":
             return nll + log_jacobian
-        if mask is None and len(values):
-            return nll + log_jacobian[0]
         return nll.add(log_jacobian.sum(), alpha=1 / max(values.shape[0], 1))
 
     def mean(self, output: Tensor, size_factor: Tensor | None, reuse: bool) -> Tensor:

@@ -14,17 +14,16 @@ class NegativeBinomial(Counts):
 
     name = "negative_binomial"
 
-    def __init__(self, shape: Sequence[int]) -> None:
-        super().__init__(shape)
+    def __init__(self, shape: Sequence[int], library_size: bool = False) -> None:
+        super().__init__(shape, library_size)
         self.log_dispersion = nn.Parameter(torch.zeros(self.features))
 
-    def nll(self, output: Tensor, target: Target, reduction: str = "batchmean") -> Tensor:
+    def count_nll(self, log_mean: Tensor, target: Target, reduction: str) -> Tensor:
         return reconstruction_loss(
-            output,
+            log_mean,
             target.values,
             self.name,
             log_dispersion=member(self, "log_dispersion"),
-            size_factor=target.size_factor,
             mask=target.mask,
             reduction=reduction,
         )

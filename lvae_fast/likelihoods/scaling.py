@@ -1,89 +1,94 @@
-"""Standardisation, from statistics gathered a piece of the data at a time."""
+"""Real-valued data in the units that networks learn well in, and back."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.internals import member
+from ..ops.standardize import standardize
 from ..reference.common import precision
+from .moments import Moments
+from .row_sample import RowSample
+from .units import Spread, Units, find_units
 
-
-class Moments(NamedTuple):
-    """Per feature, in float64: how many values, their mean, and their summed squared deviation."""
-
-    number: Tensor
-    mean: Tensor
-    squares: Tensor
-
-    @staticmethod
-    def of(x: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.float32) -> "Moments":
-        """The sums are in the higher of `x`'s precision and `dtype`, which is the model's."""
-        x = x.detach().to(torch.promote_types(precision(x), dtype))
-
-        def kept(values: Tensor) -> Tensor:
-            return values if mask is None else torch.where(mask, values, 0)
-
-        number = x.new_full(x.shape[1:], len(x)) if mask is None else mask.sum(0)
-        rough = kept(x).sum(0) / number.clamp(min=1)
-        deviation = kept(x - rough)
-        number, rough, drift, squares = (
-            t.cpu().double() for t in (number, rough, deviation.sum(0), deviation.square_().sum(0))
-        )
-        drift /= number.clamp(min=1)  # the first pass's rounding error
-        return Moments(number, rough + drift, (squares - number * drift**2).clamp(min=0))
-
-    def merged(self, other: "Moments | None") -> "Moments":
-        if other is None:
-            return self
-        number, gap = self.number + other.number, other.mean - self.mean
-        share = other.number / number.clamp(min=1)
-        return Moments(
-            number,
-            self.mean + share * gap,
-            self.squares + other.squares + self.number * share * gap**2,
-        )
-
-    def pooled(self, axes: list[int]) -> "Moments":
-        number = self.number.sum(axes, keepdim=True)
-        mean = (self.number * self.mean).sum(axes, keepdim=True) / number.clamp(min=1)
-        squares = self.squares + self.number * (self.mean - mean) ** 2
-        return Moments(number, mean, squares.sum(axes, keepdim=True))
+NO_REACH = 1e30  # no value is squeezed
 
 
 class Scaling(nn.Module):
-    """`(x - shift) / scale` on flat rows. It is the identity until `set` is called."""
+    """`standardize(x - origin, shift, scale, reach)` on flat rows; the identity until it is `set`.
 
+    Attributes:
+        origin: a large offset, which is subtracted in float64. It is held as the bits of that
+            float64, so that casting the model does not round it.
+        reach: the standard score beyond which values are squeezed. Only strays of the training
+            data lie there.
+        tail: how far beyond the reach the farthest of those strays is, once squeezed.
+    """
+
+    origin: Tensor
     shift: Tensor
     scale: Tensor
+    reach: Tensor
+    tail: Tensor
     is_set: Tensor
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.shape, features = tuple(shape), math.prod(shape)
+        self.register_buffer("origin", torch.zeros(features, dtype=torch.int64))
         self.register_buffer("shift", torch.zeros(features))
         self.register_buffer("scale", torch.ones(features))
+        self.register_buffer("reach", torch.full((features,), NO_REACH))
+        self.register_buffer("tail", torch.zeros(features))
         self.register_buffer("is_set", torch.tensor(False))
+        self.has_origin = self.has_tail = False
+        self.register_load_state_dict_post_hook(Scaling._read_buffers)
 
-    def set(self, moments: Moments) -> None:
-        """Images, `[H, W]` or `[C, ...]` as declared or as given, are scaled channel by channel."""
-        shape = self.shape if len(self.shape) > 1 else moments.mean.shape
-        moments = Moments(*(t.reshape(shape) for t in moments))
-        if len(shape) > 1:
-            moments = moments.pooled(list(range(len(shape) > 2, len(shape))))
-        mean, std = moments.mean, (moments.squares / moments.number.clamp(min=1)).sqrt()
-        constant = std <= mean.abs() * torch.finfo(precision(self.scale)).eps
-        std = torch.where(constant, (1e-6 * mean.abs()).clamp(min=1e-3), std)
-        self.shift.copy_(mean.expand(shape).flatten())
-        self.scale.copy_(std.expand(shape).flatten())
+    def _read_buffers(self, _: Any = None) -> None:
+        """Notes which of the rare steps are needed, so that no call waits for a GPU to tell."""
+        self.has_origin, self.has_tail = bool(self.origin.any()), bool(self.tail.any())
+
+    def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float64 if self.has_origin else dtype
+
+    def summarize(
+        self, x: Tensor, mask: Tensor | None, dtype: torch.dtype, first_row: int
+    ) -> Spread:
+        if len(self.shape) > 1:
+            x = x.reshape(-1, *self.shape)
+            mask = None if mask is None else mask.reshape(x.shape)
+        return Spread(Moments.of(x, mask, dtype), RowSample.of(x, mask, first_row))
+
+    def set(self, spread: Spread) -> Units:
+        units = find_units(spread, self.shape)
+        self.origin.copy_(units.origin.view(torch.int64))
+        for name in ("shift", "scale", "reach", "tail"):
+            getattr(self, name).copy_(getattr(units, name))
         self.is_set.fill_(True)
+        self._read_buffers()
+        return units
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - member(self, "shift")) / member(self, "scale")
+        return self.with_log_jacobian(x)[0]
+
+    def with_log_jacobian(self, x: Tensor, mask: Tensor | None = None) -> Sequence[Tensor]:
+        """The results of `standardize`, for `x` of any dtype."""
+        shift = member(self, "shift")
+        if self.has_origin:
+            x = x.double() - self.origin.view(torch.float64)
+        if x.dtype is not shift.dtype:
+            x = x.to(precision(shift))
+        return standardize(x, shift, member(self, "scale"), member(self, "reach"), mask)
 
     def inverse(self, values: Tensor, reuse: bool = False) -> Tensor:
         """Back to the data's units. With `reuse`, the result may take the memory of `values`."""
+        if self.has_tail:
+            # Beyond the training data, exponential growth would turn a small error into a huge one.
+            beyond = (values.abs() - self.reach).clamp(min=0).minimum(self.tail)
+            values = values + values.sign() * (beyond.expm1() - beyond)
         shift, scale = member(self, "shift"), member(self, "scale")
-        return torch.addcmul(shift, values, scale, out=values if reuse else None)
+        x = torch.addcmul(shift, values, scale, out=values if reuse else None)
+        return x + self.origin.view(torch.float64) if self.has_origin else x

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from .base import Likelihood
+from .endings import Ending
 
 
 class SquaredError(Likelihood):
@@ -10,6 +11,9 @@ class SquaredError(Likelihood):
     name = "squared_error"
     is_density = False
     has_unit_range = True
+
+    def check_ending(self, ending: Ending) -> None:
+        """The output is the mean, so any activation means what it says."""
 
     def mean(self, output: Tensor, size_factor: Tensor | None, reuse: bool) -> Tensor:
         return output

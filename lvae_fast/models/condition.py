@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..likelihoods.scaling import Moments, Scaling
+from ..likelihoods.scaling import Scaling
 from ..likelihoods.summary import Summary
 from ..ops import checks
 from ..ops.router import can_read
@@ -121,22 +121,26 @@ class Values(Condition):
     def check_values(self, c: Tensor, first_row: int = 0) -> None:
         checks.within("c", c, "must be finite", first_row=first_row)
 
+    def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.scaling.data_dtype(dtype)
+
     def lacks_statistics(self) -> bool:
         return not self.scaling.is_set
 
-    def summarize(self, c: Tensor, dtype: torch.dtype, first_row: int) -> Moments:
-        return Moments.of(c, None, dtype)
+    def summarize(self, c: Tensor, dtype: torch.dtype, first_row: int) -> Summary:
+        return self.scaling.summarize(c, None, dtype, first_row)
 
-    def set_statistics(self, summary: Moments) -> None:
+    def set_statistics(self, summary: Any) -> None:
         self.scaling.set(summary)
 
     def accept(self, c: Any, like: Tensor) -> Tensor:
-        return self.tensor(c, like).to(like.dtype)
+        return self.tensor(c, like)
 
     def feed(self, network: Callable[..., Tensor], x: Tensor, c: Any) -> Tensor:
         return network(torch.cat([x, self.scaling(c.flatten(1))], 1))
 
     def for_user(self, c: Any) -> tuple[Tensor, ...]:
+        c = c.to(self.scaling.scale.dtype)
         return (c if len(self.shape) == 1 else c.reshape(-1, *self.shape),)
 
 

@@ -17,6 +17,7 @@ from ..reference.common import with_free_bits
 from . import files
 from .batch import Batch, as_batch
 from .condition import Condition
+from .decoder_ending import read_graph, read_layers
 from .edits import find_edits
 from .mixture import Mixture
 from .statistics import DataStatistics
@@ -126,6 +127,7 @@ class Autoencoder(DataStatistics):
             Numbers(self.data_shape), Numbers(condition.shape) if condition.width else None
         )
         self.register_buffer("anchor", torch.zeros(()))
+        read_layers(observation, decoder)
 
     def forward(
         self,
@@ -154,6 +156,8 @@ class Autoencoder(DataStatistics):
         ):
             x, y, mask, size_factor = self.schema.open_batch(x, y, mask, size_factor).read()
         batch = as_batch(self, x, y, mask, size_factor)
+        if size_factor is not None and self.training and torch.is_grad_enabled():
+            member(self, "observation").notes.needs_size_factor = True
         kl_reduction = "none" if free_bits else "batchmean"
         terms = self.terms(batch, "batchmean", kl_reduction, eps=eps, seed=seed)
         nll, kl, z, mu, logvar, output, _, _ = terms
@@ -221,12 +225,29 @@ class Autoencoder(DataStatistics):
 
     def output(self, z: Tensor, c: Any) -> Tensor:
         """The decoder's output: flat rows, or whatever shape the user's decoder gives."""
+        likelihood = member(self, "observation")
         if "decoder" not in self.own_networks:
-            return member(self, "condition").feed(member(self, "decoder"), z, c)
-        out, width = self.decoder(z, *self.condition.for_user(c)), self.observation.output_width
-        if width == self.data_dim:
-            return checks.rows("the decoder's output", out, self.data_shape)
-        return checks.rows("the decoder's output", out, (width,)).flatten(1)
+            out = member(self, "condition").feed(member(self, "decoder"), z, c)
+        else:
+            out = self.decoder(z, *self.condition.for_user(c))
+            has_data_shape = likelihood.output_width == self.data_dim
+            shape = self.data_shape if has_data_shape else (likelihood.output_width,)
+            out = checks.rows("the decoder's output", out, shape)
+            out = out if has_data_shape else out.flatten(1)
+            if not likelihood.notes.knows_ending:
+                read_graph(likelihood, out)
+        if likelihood.ending is None:
+            return out
+        return likelihood.link(out.flatten(1), likelihood.ending).reshape(out.shape)
+
+    def apply_statistics(self, summaries: Mapping[str, Any]) -> None:
+        """It also checks that the decoder, which may have been edited, can give such data."""
+        super().apply_statistics(summaries)
+        likelihood = self.observation
+        if "decoder" not in self.own_networks:
+            read_layers(likelihood, self.decoder)
+        if likelihood.ending is not None:
+            likelihood.check_ending(likelihood.ending)
 
     def finish_training(
         self,

@@ -11,12 +11,12 @@ from ..data.names import listed
 from ..layers import Guidance
 from ..likelihoods import LikelihoodChoice
 from ..likelihoods.summary import Summary
-from ..ops import checks, class_moments, reconstruction_loss
+from ..ops import checks, class_moments
+from ..ops.confine import confine
 from ..ops.internals import in_transform, member
-from ..reference.common import precision
 from .batch import Batch, as_batch, on_device
 from .calls import Call
-from .core import CLAMP, ModelOutput, Sizes
+from .core import ModelOutput, Sizes
 from .defaults import attributes_of, build_for_data
 from .generation import observe
 from .modes import inference
@@ -89,25 +89,19 @@ class GuidedVAE(VAE):
         z, y = out.z, on_device(self, "y", self.labels(y, out.z))
         # An encoder can beat its adversary by outgrowing it, and training then blows up. So beyond
         # a reach, z gains nothing from the guidance and is pulled back, whatever beta is.
-        near = z.clamp(-_REACH, _REACH)
-        loss, excitation, inhibition = member(self, "guidance")(
-            near, y, self.emphasis(out.logvar, beta)
+        # Each row's weight keeps the guidance up with a sharp likelihood. A trained posterior has
+        # precision 1 + curvature / beta, so it shows the reconstruction's curvature whatever the
+        # likelihood. The guided coordinates would show the guidance's own.
+        free_logvar = out.logvar.detach()[:, sum(self.n_classes) - len(self.n_classes) :]
+        near, penalty, weight = confine(
+            z, free_logvar, beta, reach=_REACH, sharpness=1 / _CURVATURE, most=_MOST_EMPHASIS
         )
-        loss = loss + reconstruction_loss(z, near.detach(), "squared_error")
+        loss, excitation, inhibition = member(self, "guidance")(near, y, weight)
+        loss = loss + penalty
         if self.training and not in_transform():  # torch.func forbids writing to a buffer
             moments = member(self, "moments")
             moments.copy_(class_moments(out.mu, y, moments, self.n_classes, _DECAY))
         return ModelOutput(out.loss + loss, *out[1:7], loss, excitation, inhibition)
-
-    def emphasis(self, logvar: Tensor, beta: float | Tensor) -> Tensor:
-        """A weight `[B, 1]` on each row's guidance, which keeps it up with a sharp likelihood.
-
-        A trained posterior has precision 1 + curvature / beta, so it shows the reconstruction's
-        curvature whatever the likelihood. The guided coordinates would show the guidance's own.
-        """
-        free = logvar.detach()[:, sum(self.n_classes) - len(self.n_classes) :]
-        curvature = ((-free.to(precision(free)).clamp(min=CLAMP[0])).exp() - 1).sum(1, keepdim=True)
-        return (curvature * (beta / _CURVATURE)).clamp(1, _MOST_EMPHASIS**2).sqrt()
 
     @property
     def class_means(self) -> Tensor:

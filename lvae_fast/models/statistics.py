@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..data import Schema
 from ..likelihoods import Likelihood
+from ..likelihoods.moments import Moments
 from ..likelihoods.summary import Summary, merge
 from ..ops import checks
 from .condition import Condition
@@ -91,12 +92,16 @@ class DataStatistics(nn.Module):
             found["x"] = self.observation.summarize(x, mask, size_factor, dtype, first_row)
         if "y" in parts and y is not None:
             found["y"] = self.condition.summarize(y, dtype, first_row)
+        if size_factor is not None:
+            found["size_factor"] = Moments.of(size_factor.cpu().double().log())
         return {part: summary for part, summary in found.items() if summary is not None}
 
-    def apply_statistics(self, summaries: Mapping[str, Summary]) -> None:
+    def apply_statistics(self, summaries: Mapping[str, Any]) -> None:
         """Takes the merged summaries of all the training rows."""
         if "x" in summaries:
             self.observation.set_statistics(summaries["x"])
+        if "size_factor" in summaries:
+            self.observation.set_size_units(summaries["size_factor"])
         if "y" in summaries:
             self.condition.set_statistics(summaries["y"])
 

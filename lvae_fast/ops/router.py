@@ -3,6 +3,7 @@
 | the call is                                          | it runs as                           |
 | ---------------------------------------------------- | ------------------------------------ |
 | under `torch.func`, forward-mode AD or `jit.trace`   | the reference                        |
+| being exported to ONNX                               | the reference                        |
 | in a step that is being recorded                     | a launch in the recording's list     |
 | compiled, exported or under a dispatch mode          | the op registered as `lvae_fast::*`  |
 | on plain tensors, on the CPU or a CUDA device        | an `autograd.Function` on the kernel |
@@ -14,8 +15,9 @@ A backward pass that is itself differentiated or batched uses the reference as w
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 from . import library, native
 from .internals import (
@@ -61,6 +63,7 @@ def route(op: Op, tensors: tuple[Any, ...], ints: Ints, floats: Floats) -> Seque
     recording = not is_compiling() and isinstance(current_dispatch_mode(), Recording)
     if (
         transformed
+        or (is_exporting() and torch.onnx.is_in_onnx_export())
         or not (traced or plain)
         or tensors[0].ndim > MAX_AXES
         or not (tensors[0].is_cpu or tensors[0].is_cuda)

@@ -5,17 +5,20 @@ They leave the checking of arguments to the ops.
 
 from .categorical_loss import categorical_loss
 from .class_moments import class_moments
+from .confine import confine
 from .guidance_loss import GuidanceOutput, guidance_loss
 from .mlp import head_logits, mlp
 from .noise import normal_noise, philox
 from .reconstruction_loss import reconstruction_loss
 from .reparameterize_kl import reparameterize_kl
+from .standardize import standardize
 from .warp import warp
 
 __all__ = [
     "GuidanceOutput",
     "categorical_loss",
     "class_moments",
+    "confine",
     "guidance_loss",
     "head_logits",
     "mlp",
@@ -23,5 +26,6 @@ __all__ = [
     "philox",
     "reconstruction_loss",
     "reparameterize_kl",
+    "standardize",
     "warp",
 ]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from .. import layers
 from ..likelihoods import LIKELIHOODS
+from ..likelihoods.library_size import LibrarySize
 from ..likelihoods.scaling import Scaling
 from ..models.condition import Classes, ClassesAndValues, Condition, Values
 from ..models.loading import MODELS
@@ -28,7 +29,7 @@ OUR_MODULES: set[Any] = {
     *MODELS.values(),
     *(getattr(layers, name) for name in layers.__all__),
     *LIKELIHOODS.values(),
-    *(Mixture, Scaling, Condition, Classes, Values, ClassesAndValues),
+    *(LibrarySize, Mixture, Scaling, Condition, Classes, Values, ClassesAndValues),
 }
 _TORCH_LAYERS = {
     f"torch.nn.modules.{name}"

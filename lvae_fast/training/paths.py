@@ -129,6 +129,8 @@ class Paths:
             return "the model has hooks"
         if model.anchor.itemsize < 4 or {p.dtype for p in self.parameters} != {model.anchor.dtype}:
             return "the parameters are not all float32 or all float64"
+        if self.on_gpu and set(model.data_dtypes().values()) != {model.anchor.dtype}:
+            return "the data needs float64 for its large offset, and the model is narrower"
         if not all(t.is_contiguous() for t in self._tensors):
             return "a parameter or buffer is not contiguous"
         if self.setup.objective.autocast and not self.on_gpu:

@@ -1,5 +1,7 @@
 """The step as a program of native kernels, on the CPU or a GPU."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -38,13 +40,16 @@ class RecordedStep(ReplayedStep):
         )
 
     def gather(self, rows: Tensor) -> Data:
-        def gathered(column: Tensor) -> Tensor:
-            dtype = torch.bool if column is self.data.mask else self.objective.model.anchor.dtype
+        def gathered(column: Any, dtype: torch.dtype) -> Any:
+            if column is None:
+                return None
             out = column.new_empty(len(rows), *column.shape[1:], dtype=dtype)
             self._recorder.launches.append(gather(column, rows, out))
             return out
 
-        return self.data.map(gathered)
+        model = self.objective.model
+        dtypes = {**model.data_dtypes(), "mask": torch.bool, "size_factor": model.anchor.dtype}
+        return Data(**{k: gathered(column, dtypes[k]) for k, column in self.data._asdict().items()})
 
     def update(self, updates: list[Update], schedule: Tensor) -> None:
         self._adam = [u._replace(grad=u.grad.contiguous()) for u in updates], schedule

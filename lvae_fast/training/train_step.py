@@ -111,9 +111,11 @@ class TrainStep:
         if self.path is None and self._model.unset_statistics():
             warnings.warn(
                 "the model has no statistics yet, so it trains on unstandardised data: call "
-                "model.set_statistics(x, y) with the training data first",
+                "model.set_statistics(x, y) with the training data and any size factors first",
                 stacklevel=3,
             )
+        if batch.size_factor is not None:
+            model.observation.notes.needs_size_factor = True
         if (schema := model.schema.named(inputs.names())) != model.schema:
             model.schema = schema
         return batch

@@ -65,7 +65,8 @@ def test_the_methods_give_the_datas_shape(specimen):
     if model.likelihood != "squared_error":
         assert model.log_likelihood(x, *c, samples=3, **options).isfinite().sum() == ROWS
     if not model.own_networks:
-        assert model(x[:0], None if specimen.y is None else specimen.y[:0]).nll == 0
+        none = {name: t[:0] for name, t in options.items()}
+        assert model(x[:0], None if specimen.y is None else specimen.y[:0], **none).nll == 0
 
 
 def test_the_gaussian_loss_is_in_the_datas_units():
@@ -158,7 +159,7 @@ def test_statistics_are_set_once_unless_asked():
     lv.fit(model, x, epochs=1, progress=False)
     scaling = model.observation.scaling
     torch.testing.assert_close(
-        scaling.scale, torch.tensor([x[:, 0].std(correction=0), 1.0001e-3, 1e-3]), atol=0, rtol=1e-4
+        scaling.scale, torch.tensor([x[:, 0].std(correction=0), 1.0001e-3, 3e-5]), atol=0, rtol=1e-4
     )
     lv.fit(model, x + 1e-3, epochs=1, progress=False)
     assert scaling.shift[2] == 0

@@ -13,11 +13,15 @@ import lvae_fast as lv
 from lvae_fast.ops import library, native
 from lvae_fast.ops.adam import Update, adam_launch
 from lvae_fast.ops.batches import gather
+from lvae_fast.ops.confine import confine
 from lvae_fast.ops.op import Launch
 from lvae_fast.ops.program import Link, Program
+from lvae_fast.ops.soft_floor import soft_floor
+from lvae_fast.ops.standardize import standardize
 
 GUARD = 4096  # bytes on each side of a tensor
 CPU_ALONE = ("class_moments", "warp", "pointwise", "sum", "gather", "shuffle")
+CPU_ALONE += ("standardize", "soft_floor", "confine")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -51,6 +55,10 @@ def launches():
         for name in ("reparameterize_kl", *losses, "ClassifierHeads", "warp"):
             case = CASES[name]()
             both_ways(case, case.inputs())
+        z, features = torch.rand(6, 4, requires_grad=True), torch.rand(3, 4)
+        standardize(z.detach(), *features, z > 0.5)
+        near, penalty, _ = confine(z, z[:, 1:], 0.5, reach=0.5, sharpness=1.0, most=2.0)
+        (soft_floor(near[0], features[0]).sum() + near.sum() + penalty).backward()
         lv.ops.class_moments(torch.rand(6, 4), torch.ones(6, 2), torch.zeros(2, 3, 3), [2, 3])
     x, out = torch.rand(4, 3), torch.empty(4, 3)
     others = [

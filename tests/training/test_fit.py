@@ -211,7 +211,7 @@ def test_the_last_good_weights_are_the_same_when_a_gpu_runs_ahead(anywhere, monk
 
     specimen, before_chunks = make("VAE of Poisson counts"), []
     original, run_chunk = learning_rates, chunks.ChunkRunner.run
-    specimen.model.to(anywhere)
+    specimen.model.to(anywhere).set_statistics(specimen.x)
     monkeypatch.setattr(chunks, "_LONG", 2)
     monkeypatch.setattr("lvae_fast.training.epochs.learning_rates", schedule)
     monkeypatch.setattr(chunks.ChunkRunner, "run", run)

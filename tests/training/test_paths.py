@@ -132,8 +132,8 @@ def test_a_recorded_pointwise_result_has_torchs_shape_and_dtype(function):
 def test_an_unknown_op_runs_eagerly(monkeypatch):
     specimen, expected = make("VAE"), make("VAE")
     expected.fit(fast=False)
-    monkeypatch.delitem(recorder._POINTWISE, "exp")
-    assert "eager: the step cannot be recorded (aten.exp" in str(specimen.fit().path)
+    monkeypatch.delitem(recorder._POINTWISE, "add")
+    assert "eager: the step cannot be recorded (aten.add" in str(specimen.fit().path)
     assert_same_weights(specimen.model, expected.model)
 
 

@@ -92,6 +92,8 @@ enum class Operation {
   one_hot,      // (label) -> whether it is the element's column, or NaN if it is no column
   class_of,     // (label, count) -> index
   label_code,   // (index, place) -> code
+  standardize,  // (x - shift, scale, reach) -> value, log Jacobian
+  soft_floor,   // (x, floor) -> value, derivative
 };
 
 // Slots are given as bytes from the thread's first.

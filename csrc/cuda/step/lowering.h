@@ -38,6 +38,11 @@ class Lowering {
   void lower(const ClassMoments&);
   void add_gradients(GuidancePass& pass, const Array& d_inhibition, const Tensors& grads,
                      const Array& excited_scale, const Array& inhibited_scale);
+  // lower_models.cpp
+  void lower(const Standardize&);
+  void lower(const SoftFloor&);
+  void lower(const ConfineForward&);
+  void lower(const ConfineBackward&);
   // lower_mlp.cpp
   void lower(const MlpForward&);
   void lower(const MlpBackward&);

@@ -8,6 +8,8 @@
 #include "math/pointwise.h"
 #include "math/reconstruction_loss.h"
 #include "math/reparameterize_kl.h"
+#include "math/soft_floor.h"
+#include "math/standardize.h"
 
 namespace lv::step {
 
@@ -52,6 +54,14 @@ LV_OUT_OF_LINE Results<T> long_operation(Operation operation, int option, T a, T
       return {class_of(a, int(b)), 0, 0};
     case Operation::label_code:
       return {label_code(a, int(b)), 0, 0};
+    case Operation::standardize: {
+      const Squeezed<T> y = squeeze(a / b, c);
+      return {y.value, log(b) + y.tail, 0};
+    }
+    case Operation::soft_floor: {
+      const Floored<T> y = soft_floor(a, b);
+      return {y.value, y.slope, 0};
+    }
     case Operation::activate: {
       const Sloped<T> y = activate_with_slope(Activation(option), a, b);
       return {y.value, y.slope, 0};
