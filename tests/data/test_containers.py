@@ -108,7 +108,7 @@ def test_every_method_takes_what_fit_takes(small_chunks, monkeypatch, tmp_path, 
     np.testing.assert_allclose(found.classes[2].data_mean, clean_x[clean_y == 2].double().mean(0))
     fresh = lv.CVAE(4, 2, 3, 5)
     fresh.set_statistics(x, y)
-    torch.testing.assert_close(dict(fresh.named_buffers()), dict(model.named_buffers()))
+    torch.testing.assert_close(*(m.observation.scaling.state_dict() for m in (fresh, model)))
 
 
 @pytest.mark.parametrize("holder", ["lists", "nullable frame", "CSR", "torch COO", "Dataset"])

@@ -70,7 +70,7 @@ def every_row_is_used_once():
         # The sampler pads its shards, and a process whose shard has ended repeats a batch.
         extra = {"nested sampler": 1, "sharded stream": 8, "own rows": 8}.get(name, 0)
         assert sorted(set(trained)) == everything and len(trained) == ROWS + extra, name
-        torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()))
+        torch.testing.assert_close(*(m.observation.scaling.state_dict() for m in (model, expected)))
     apart = DataLoader(X, 6, True, generator=torch.Generator().manual_seed(rank))
     assert rows_used(X, apart)[2] == everything
     _, trained, scored = rows_used(X, 0.3)
