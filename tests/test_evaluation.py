@@ -50,7 +50,9 @@ def test_probes_find_a_nonlinear_leak_and_the_labels_floor():
     first = (mu[:, 2] * mu[:, 3] > 0).astype(int)
     labels = np.stack([first, first ^ (random.random(4000) < 0.2)], 1)
     mu[:, 0] = first
-    report = attribute_reports(lv.Guidance(4, 2), mu * [1, 1, 0, 0], mu, labels, 0)[0]
+    z, residual = mu * [1, 1, 0, 0], np.where(mu[:, 1:2] > 0, mu[:, :1], 0.5)
+    report = attribute_reports(lv.Guidance(4, 2), z, mu, residual, labels, 0)[0]
+    assert report.leak_residual == pytest.approx(0.75, abs=0.04)
     assert (report.accuracy, report.leak, report.leak_mu, report.floor) == pytest.approx(
         (1, 0.5, 1, 0.8), abs=0.04
     )

@@ -51,10 +51,10 @@ def evaluate(
     moments, codes, attribute_labels = None, [], []
     with mode(model, training=False), restored_afterwards(model.anchor.device):
         for data, _ in source.chunks(rows_at_once(model), lambda data: model.check_values(*data)):
-            nll, kl, z, mu, offset = _encode(model, data, generator)
+            nll, kl, z, mu, logvar, offset = _encode(model, data, generator)
             moments = Moments.of(torch.cat([nll[:, None], kl, offset], 1)).merged(moments)
             if needs_codes:
-                codes.append(torch.stack([z, mu]).cpu())
+                codes.append(torch.stack([z, mu, logvar]).cpu())
             if table:
                 table.add(data)
             if by_class:
@@ -66,7 +66,8 @@ def evaluate(
         classes = by_class.reports(generator) if by_class else []
     rows = int(moments.number[0])
     truth = None if factors is None else _checked_factors(factors, rows, source.labels)
-    all_z, all_mu = torch.cat(codes, 1).double().numpy() if codes else np.empty((2, 0))
+    all_codes = torch.cat(codes, 1).double() if codes else torch.empty(3, 0, device="cpu")
+    all_z, all_mu, _ = all_codes.numpy()
 
     # scikit-learn takes a second to import, so it waits until it is needed.
     attributes, scores = [], None
@@ -74,7 +75,9 @@ def evaluate(
         from .probes import attribute_reports
 
         labels = torch.cat(attribute_labels).long().numpy()
-        attributes = attribute_reports(model.guidance, all_z, all_mu, labels, seed)
+        residual = model.residual_of(*all_codes[1:]).numpy()
+        names = model.schema.y.names if model.schema.y else None
+        attributes = attribute_reports(model.guidance, all_z, all_mu, residual, labels, seed, names)
     if truth is not None:
         from .disentanglement import disentanglement
 
@@ -115,10 +118,10 @@ def _checked_factors(factors: Any, rows: int, index: Any) -> np.ndarray:
 
 
 def _encode(model: Autoencoder, data: Data, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """For each row: nll, each coordinate's KL, z, mu, and mu less the prior's mean."""
+    """For each row: nll, each coordinate's KL, z, mu, logvar, and mu less the prior's mean."""
     terms = model.terms(as_batch(model, *data.to(model.anchor.device)), generator=generator)
     offset = terms.mu if terms.prior_mu is None else terms.mu - terms.prior_mu
-    return terms.nll, terms.kl, terms.z, terms.mu, offset
+    return terms.nll, terms.kl, terms.z, terms.mu, terms.logvar, offset
 
 
 class _ByClass:

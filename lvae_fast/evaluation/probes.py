@@ -5,6 +5,8 @@ The adversary that a model trained against, like a linear probe, misses what a n
 
 import math
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -52,15 +54,26 @@ def probe(features: np.ndarray, labels: np.ndarray, seed: int, of_labels: bool =
 
 
 def attribute_reports(
-    guidance: Guidance, z: np.ndarray, mu: np.ndarray, labels: np.ndarray, seed: int
+    guidance: Guidance,
+    z: np.ndarray,
+    mu: np.ndarray,
+    residual: np.ndarray,
+    labels: np.ndarray,
+    seed: int,
+    names: Sequence[Any] | None = None,
 ) -> list[AttributeReport]:
     """`labels` are class indices."""
     reports = []
     for t, count in enumerate(guidance.n_classes):
         own, y = guidance.coordinates(t), labels[:, t]
-        scores = [
-            probe(x, y, seed) for x in (z[:, own], np.delete(z, own, 1), np.delete(mu, own, 1))
-        ]
+        accuracy, leak, leak_mu, leak_residual = (
+            probe(x, y, seed)
+            for x in (z[:, own], np.delete(z, own, 1), np.delete(mu, own, 1), residual)
+        )
         floor = probe(np.delete(labels, t, 1), y, seed, of_labels=True)
-        reports.append(AttributeReport(scores[0], scores[1], scores[2], floor, 1 / count))
+        reports.append(
+            AttributeReport(
+                accuracy, leak, leak_mu, floor, 1 / count, leak_residual, names[t] if names else t
+            )
+        )
     return reports

@@ -6,6 +6,14 @@ from typing import Any
 
 import numpy as np
 
+_ATTRIBUTE_COLUMNS = {
+    "from z_t": "accuracy",
+    "leak in z": "leak",
+    "leak in mu": "leak_mu",
+    "leak in residual": "leak_residual",
+    "floor": "floor",
+    "chance": "chance",
+}
 _FEATURE_COLUMNS = ("data mean", "sample mean", "data spread", "sample spread")
 
 
@@ -76,6 +84,10 @@ class AttributeReport:
     floor: float
     """From the other attributes' labels: what the leak may be with no fault of the model's."""
     chance: float
+    leak_residual: float
+    """From `GuidedVAE.residual`."""
+    name: Any
+    """The attribute's column of y, or its position."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,10 +164,13 @@ class Report:
             ]
             lines += _table([["worst pairs", "distance", "by chance"], *cells])
         if self.attributes:
-            header = ["attribute", "from z_t", "leak in z", "leak in mu", "floor", "chance"]
+            header = ["attribute", *_ATTRIBUTE_COLUMNS]
             cells = [
-                [str(t), *(f"{v:.1%}" for v in dataclasses.astuple(a))]
-                for t, a in enumerate(self.attributes)
+                [
+                    str(a.name),
+                    *(f"{getattr(a, field):.1%}" for field in _ATTRIBUTE_COLUMNS.values()),
+                ]
+                for a in self.attributes
             ]
             lines += _table([header, *cells])
         if (d := self.disentanglement) is not None:

@@ -8,6 +8,7 @@ from .base import Likelihood, Target
 from .bernoulli import Bernoulli
 from .gaussian import Gaussian
 from .negative_binomial import NegativeBinomial
+from .pixels import Pixels
 from .poisson import Poisson
 from .squared_error import SquaredError
 from .table import Table
@@ -16,7 +17,7 @@ __all__ = ["LIKELIHOODS", "Likelihood", "LikelihoodChoice", "Target", "make_like
 
 LIKELIHOODS: dict[str, type[Likelihood]] = {
     kind.name: kind
-    for kind in (SquaredError, Gaussian, Bernoulli, Poisson, NegativeBinomial, Table)
+    for kind in (SquaredError, Gaussian, Bernoulli, Pixels, Poisson, NegativeBinomial, Table)
 }
 LikelihoodChoice = str | Mapping[str, Any] | Likelihood
 

@@ -19,7 +19,7 @@ from .modes import inference
 
 _ELEMENTS, _GPU_ELEMENTS = 2**20, 2**24  # of the data, at a time
 _LEAST_ROWS = 64  # fewer would not repay reading the weights
-_MOST_ROWS_OF_OWN_NETWORKS = 512  # whose activations may be far larger than the data
+_MOST_ROWS_OF_OTHER_NETWORKS = 512  # whose activations may be far larger than the data
 _HOST = torch.empty(0, device="cpu")
 
 
@@ -27,7 +27,7 @@ def rows_at_once(model: Autoencoder) -> int:
     elements = _GPU_ELEMENTS if model.anchor.is_cuda else _ELEMENTS
     width = max(model.data_dim, model.observation.output_width, *model.hidden)
     rows = max(elements // width, _LEAST_ROWS)
-    return min(rows, _MOST_ROWS_OF_OWN_NETWORKS) if model.own_networks else rows
+    return rows if model.has_only_mlps else min(rows, _MOST_ROWS_OF_OTHER_NETWORKS)
 
 
 class Call(NamedTuple):
@@ -193,7 +193,8 @@ def _is_dense(value: Any) -> bool:
 def _is_lean(model: Autoencoder) -> bool:
     """Whether decoding any number of rows takes little more memory than its result."""
     form = model.schema.x
-    return form.is_plain and form.result_type is None and "decoder" not in model.own_networks
+    is_mlp = "decoder" not in model.own_networks and not model.convolutions
+    return form.is_plain and form.result_type is None and is_mlp
 
 
 def _may_look(x: Tensor) -> bool:

@@ -20,6 +20,7 @@ from .condition import Condition
 from .decoder_ending import read_graph, read_layers
 from .edits import find_edits
 from .mixture import Mixture
+from .networks import checked_convolutions, make_decoder, make_encoder
 from .statistics import DataStatistics
 from .training_defaults import TrainingDefaults
 
@@ -95,6 +96,7 @@ class Autoencoder(DataStatistics):
         encoder: nn.Module | None,
         decoder: nn.Module | None,
         condition: Condition,
+        convolutions: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.data_shape = checks.counts("data_dim", data_dim)
@@ -109,16 +111,13 @@ class Autoencoder(DataStatistics):
                 if not isinstance(network, nn.Module):
                     raise TypeError(f"{name} must be an nn.Module, not {type(network).__name__}")
                 self.own_networks.append(name)
+        self.convolutions = checked_convolutions(convolutions, observation)
         if encoder is None:
-            encoder = MLP.from_widths(
-                [observation.input_width + condition.width, *self.hidden, 2 * latent_dim]
-            )
+            widths = [condition.width, *self.hidden, 2 * latent_dim]
+            encoder = make_encoder(observation, self.convolutions, widths)
         if decoder is None:
-            decoder = MLP.from_widths(
-                [latent_dim + condition.width, *self.hidden[::-1], observation.output_width]
-            )
-            if (start := observation.output_start()) is not None:
-                decoder[-1].get_parameter("bias").detach().copy_(start)
+            widths = [latent_dim + condition.width, *self.hidden[::-1]]
+            decoder = make_decoder(observation, self.convolutions, widths)
         self.encoder, self.decoder = encoder, decoder
         self.mixture = Mixture(latent_dim) if observation.samples_from_mixture else None
         self.condition, self.observation = condition, observation
@@ -128,6 +127,11 @@ class Autoencoder(DataStatistics):
         )
         self.register_buffer("anchor", torch.zeros(()))
         read_layers(observation, decoder)
+
+    @property
+    def has_only_mlps(self) -> bool:
+        """Any other network's activations may be far larger than the data."""
+        return not (self.own_networks or self.convolutions)
 
     def forward(
         self,
@@ -286,6 +290,7 @@ class Autoencoder(DataStatistics):
             "latent_dim": self.latent_dim,
             "hidden": self.hidden,
             "likelihood": self.observation.config(),
+            **({"convolutions": self.convolutions} if self.convolutions else {}),
         }
 
     # For optimizers and files.
@@ -320,10 +325,19 @@ class Autoencoder(DataStatistics):
 
     def extra_repr(self) -> str:
         sizes = f"data_dim={self.data_shape}, latent_dim={self.latent_dim}, hidden={self.hidden}"
+        sizes += f", convolutions={self.convolutions}" if self.convolutions else ""
         forms = [f"{role}: {form}" for role, form in self.schema._asdict().items() if form]
         lines = [f"{sizes}, likelihood={self.likelihood!r}", *forms, str(self.training_defaults)]
         return "\n".join(lines)
 
     def save(self, path: files.PathLike) -> None:
         """Writes the model to one safetensors file, which `lvae_fast.load` reads."""
-        files.write(path, self.state_dict(), self.description())
+        derived = files.prefixed(self.derived_tensors(), files.DERIVED)
+        files.write(path, {**self.state_dict(), **derived}, self.description())
+
+    def derived_tensors(self) -> dict[str, Tensor]:
+        """What `save` writes besides the `state_dict`, for `load` to give to `restore_derived`."""
+        return {}
+
+    def restore_derived(self, tensors: Mapping[str, Tensor]) -> None:
+        pass

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ class CVAE(Autoencoder):
         *,
         condition_dim: Sizes | None = None,
         learned_prior: bool = False,
+        convolutions: Sequence[int] = (),
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
     ) -> None:
@@ -54,13 +56,16 @@ class CVAE(Autoencoder):
         else:
             counts = checks.counts("n_classes", n_classes)
             condition = ClassesAndValues(counts, checks.count("condition_dim", condition_dim))
-        super().__init__(data_dim, latent_dim, hidden, likelihood, encoder, decoder, condition)
+        super().__init__(
+            data_dim, latent_dim, hidden, likelihood, encoder, decoder, condition, convolutions
+        )
         # With a Linear layer's own start, one input among many pixels is too faint: z learns the
         # class before the networks notice it, and samples then ignore their condition.
         bound = min(0.35 * self.observation.input_width**0.25, 2)
         for given, network in ((encoder, self.encoder), (decoder, self.decoder)):
             if given is None and n_classes is not None:
-                codes = network.get_parameter("0.weight")[:, -sum(condition.counts) :]
+                dense = network.get_submodule("dense") if self.convolutions else network
+                codes = dense.get_parameter("0.weight")[:, -sum(condition.counts) :]
                 nn.init.uniform_(codes, -bound, bound)
         self.learned_prior = bool(learned_prior)
         if learned_prior:

@@ -1,7 +1,7 @@
 """What `for_data` chooses for each kind of data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ..data import Attributes, Form, Labels, Numbers, Schema, Table
@@ -9,6 +9,7 @@ from ..data.names import own_names
 from ..data.reading import labels_of
 from ..ops import checks
 from .core import Autoencoder
+from .image_defaults import are_images, image_defaults
 from .table_defaults import is_table, table_defaults
 from .training_defaults import TrainingDefaults
 
@@ -23,7 +24,7 @@ class Defaults(NamedTuple):
 
 
 def build_for_data(
-    kind: type[Model],
+    kind: Callable[..., Model],
     x: Any,
     labels: Form | None,
     label_arguments: Mapping[str, Any],
@@ -45,6 +46,8 @@ def defaults_for(x: Any, given: Mapping[str, Any]) -> Defaults:
     """Each kind of data has a branch here."""
     if is_table(x, given):
         return Defaults(*table_defaults(x))
+    if are_images(x, given):
+        return Defaults(*image_defaults(x))
     form = Numbers.of(x)
     features = math.prod(form.shape)
     chunks = (chunk.data.x for chunk in Schema(form).open(x).chunks())

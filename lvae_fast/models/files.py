@@ -20,6 +20,7 @@ FORMAT_VERSION = 2
 # The prefixes of a checkpoint's tensors that are not the model's own.
 TRAINING = "training/"
 MOMENTS, BEST = f"{TRAINING}adam/", f"{TRAINING}best/"
+DERIVED = "derived/"  # of what a model worked out after training, outside its `state_dict`
 _KEY = "lvae_fast"
 PathLike = str | os.PathLike[str]
 
@@ -111,7 +112,7 @@ def blamed_on(path: PathLike) -> Iterator[None]:
 def group(tensors: State, prefix: str) -> State:
     """The tensors under a prefix, without it. The empty prefix gives the model's own."""
     found = {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
-    return {name: t for name, t in found.items() if not name.startswith(TRAINING)}
+    return {name: t for name, t in found.items() if not name.startswith((TRAINING, DERIVED))}
 
 
 def prefixed(state: Mapping[str, Tensor], prefix: str) -> State:
@@ -123,7 +124,7 @@ def _migrated(tensors: State, old: Description, migration: Migration) -> tuple[S
         start = next((start for start in migration.renamed if name.startswith(start)), None)
         return name if start is None else migration.renamed[start] + name.removeprefix(start)
 
-    result = {name: t for name, t in tensors.items() if name.startswith(TRAINING)}
+    result = {name: t for name, t in tensors.items() if name.startswith((TRAINING, DERIVED))}
     result = {name: t for name, t in result.items() if not name.startswith((MOMENTS, BEST))}
     for prefix in (MOMENTS, BEST, ""):
         state = {renamed(name): t for name, t in group(tensors, prefix).items()}

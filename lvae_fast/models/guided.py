@@ -1,4 +1,4 @@
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,9 @@ from .calls import Call
 from .core import ModelOutput, Sizes
 from .defaults import attributes_of, build_for_data
 from .generation import observe
+from .mixture import some_rows
 from .modes import inference
+from .residual import Residual, without_unused
 from .vae import VAE
 
 _DECAY = 0.98  # of the running class means, at each training step
@@ -69,13 +71,23 @@ class GuidedVAE(VAE):
         excitation: float = 20.0,
         reversal: float = 10.0,
         adversary: Sizes = (64, 64),
+        convolutions: Sequence[int] = (),
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
     ) -> None:
-        super().__init__(data_dim, latent_dim, hidden, likelihood, encoder=encoder, decoder=decoder)
+        super().__init__(
+            data_dim,
+            latent_dim,
+            hidden,
+            likelihood,
+            convolutions=convolutions,
+            encoder=encoder,
+            decoder=decoder,
+        )
         self.guidance = Guidance(latent_dim, n_attributes, adversary, excitation, reversal)
         self.n_classes = self.guidance.n_classes
         self.schema = self.schema._replace(y=Numbers((len(self.n_classes),)))
+        self._residual: Residual | None = None
         self.register_buffer(
             "moments", torch.zeros(2, max(self.n_classes), len(self.guidance.slope))
         )
@@ -123,15 +135,21 @@ class GuidedVAE(VAE):
     def finish_training(
         self,
         batches: Callable[[], Iterable[tuple[Any, ...]]],
-        total: Callable[[Tensor], Tensor],
+        total: Callable[[Any], Any],
     ) -> None:
-        """Replaces the running class means with those of the final weights."""
+        """Replaces the running class means with those of the final weights, and sets `residual`."""
         super().finish_training(batches, total)
         moments = torch.zeros_like(self.moments, dtype=torch.float64, device="cpu")
-        for x, y, mask, size_factor in batches():
-            mu = self.posterior(as_batch(self, x, None, mask, size_factor))[0]
-            guided = mu[:, : moments.shape[2]].cpu()
-            moments = class_moments(guided, y.cpu(), moments, self.n_classes)
+
+        def posteriors() -> Iterator[tuple[Tensor, Tensor]]:
+            nonlocal moments
+            for x, y, mask, size_factor in batches():
+                mu, logvar = self.posterior(as_batch(self, x, None, mask, size_factor))
+                guided = (mu := mu.cpu())[:, : moments.shape[2]]
+                moments = class_moments(guided, y.cpu(), moments, self.n_classes)
+                yield mu, logvar
+
+        self._set_residual(posteriors(), total)
         moments = total(moments)
         # They weigh as at most 1,000 rows, so that further training can move them.
         self.moments.copy_(moments * (1000 / moments[1].sum(0).clamp(min=1000)))
@@ -166,6 +184,46 @@ class GuidedVAE(VAE):
             return observe(self, z, None, chunk.data.size_factor)
 
         return Call.on_data(self, x, None, mask, size_factor).rows(edited)
+
+    @inference
+    def residual(self, x: Any, *, mask: Any = None, size_factor: Any = None) -> Tensor:
+        """What the model knows of `x` besides its attributes: `[rows, unguided coordinates]`.
+
+        They are `mu`'s. Unused ones are 0, and the others are shifted a little, so that in the
+        training data every class of every attribute has the same distribution of them.
+        """
+        return self.residual_of(*self.encode(x, mask=mask, size_factor=size_factor))
+
+    def residual_of(self, mu: Tensor, logvar: Tensor) -> Tensor:
+        """`residual`, from what `encode` gave."""
+        if known := self._known_residual():
+            return known(mu, self.n_classes)
+        return without_unused(mu, logvar)[:, self.moments.shape[2] :]
+
+    @inference
+    def fit_residual(self, x: Any, *, mask: Any = None, size_factor: Any = None) -> None:
+        """Learns `residual`'s shifts from the training data, after a loop of your own.
+
+        `fit` does this itself. Without it, `residual` only zeroes the unused coordinates.
+        """
+        self._set_residual([self.encode(x, mask=mask, size_factor=size_factor)], lambda own: own)
+
+    def derived_tensors(self) -> dict[str, Tensor]:
+        return known.tensors(self.n_classes) if (known := self._known_residual()) else {}
+
+    def restore_derived(self, tensors: Mapping[str, Tensor]) -> None:
+        self._residual = Residual.from_tensors(tensors) if tensors else None
+
+    def _set_residual(
+        self, posteriors: Iterable[tuple[Tensor, Tensor]], total: Callable[[Any], Any]
+    ) -> None:
+        own = some_rows(posteriors, self.latent_dim, torch.Generator("cpu").manual_seed(0))
+        mu, logvar = map(torch.cat, zip(*total([own]), strict=True))  # a sum of lists joins them
+        self._residual = Residual.of(mu, logvar, self.guidance, self.encoder) if len(mu) else None
+
+    def _known_residual(self) -> Residual | None:
+        known = self._residual
+        return known if known and known.is_of(self.encoder) else None
 
     def _position(self, attribute: Any) -> int:
         names = (self.schema.y and self.schema.y.names) or ()

@@ -41,12 +41,14 @@ def load(
     with restored_afterwards(cpu := torch.device("cpu")), cpu:
         model = _built(description, networks)
     files.restore(model, tensors, path, assign=True)
+    with files.blamed_on(path):
+        model.restore_derived(files.group(tensors, files.DERIVED))
     return model.eval()
 
 
 def _check_counts(config: dict[str, Any], tensors: State) -> None:
     """Layers and attributes are Python objects, which take memory even on the meta device."""
-    for name in ("hidden", "adversary"):
+    for name in ("hidden", "adversary", "convolutions"):
         if len(config.get(name, ())) > len(tensors) + 100:
             raise ValueError(f"{name} has more layers than the file has tensors")
     if not isinstance(config.get("n_attributes", []), list):
@@ -69,8 +71,8 @@ def _complaint(description: Description, networks: Networks) -> str | None:
             if name in networks:
                 return f"an edited {name}: pass a new one with the same edits as {name}="
             return (
-                f"an edited {name}: build the model with the same edits, and give its "
-                "load_state_dict what safetensors.torch.load_file reads from the file"
+                f"an edited {name}: build the model with the same edits, and call its "
+                "load_state_dict(safetensors.torch.load_file(path), strict=False)"
             )
     return None
 

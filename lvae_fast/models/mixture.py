@@ -1,4 +1,4 @@
-"""A Gaussian mixture over z, fitted after training, from which a model of a table samples.
+"""A Gaussian mixture over z, fitted after training, from which tables and images are sampled.
 
 The training rows' codes never fill the prior evenly, and draws from its gaps decode to rows that
 are unlike the data (Ghosh et al. 2020).
@@ -26,7 +26,10 @@ class Mixture(nn.Module):
         super().__init__()
         self.register_buffer("weights", torch.full((_MOST_COMPONENTS,), 1 / _MOST_COMPONENTS))
         self.register_buffer("means", torch.zeros(_MOST_COMPONENTS, latent_dim))
-        self.register_buffer("factors", torch.eye(latent_dim).repeat(_MOST_COMPONENTS, 1, 1))
+        self.register_buffer("factors", torch.zeros(_MOST_COMPONENTS, latent_dim, latent_dim))
+        self.factors.diagonal(0, 1, 2).fill_(
+            1
+        )  # on the meta device, `eye` takes seconds of imports
 
     def draw(self, rows: int, generator: torch.Generator | None) -> Tensor:
         eps = self.means.new_empty(rows, self.means.shape[1]).normal_(generator=generator)
@@ -54,7 +57,7 @@ class Mixture(nn.Module):
         `total` sums a tensor on the CPU over all processes.
         """
         generator, size = torch.Generator().manual_seed(0), self.means.shape[1]
-        mu, sigma = _some_rows(posteriors, size, generator)
+        mu, sigma = some_rows(posteriors, size, generator)
         sums = total(torch.stack([mu**0, mu, mu**2]).sum(1))
         rows, variances = int(sums[0, 0]), sums[2] / sums[0] - (sums[1] / sums[0]) ** 2
         active = variances.argsort(descending=True)[:_MOST_COORDINATES]
@@ -74,7 +77,7 @@ class Mixture(nn.Module):
         self.factors[:count].copy_(torch.linalg.cholesky(whole))
 
 
-def _some_rows(
+def some_rows(
     posteriors: Iterable[tuple[Tensor, Tensor]], size: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """A uniform sample, in one pass: the finite rows with the least random keys."""

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from ..likelihoods import LikelihoodChoice
 from ..ops import checks, mlp, reconstruction_loss, warp
 from .batch import Batch, as_latents
 from .core import ModelOutput, Sizes
+from .defaults import build_for_data
 from .vae import VAE
 
 # What one unit of each pose coordinate does: shifts in half widths, log scale, radians.
@@ -44,6 +46,7 @@ class UnsupervisedGuidedVAE(VAE):
         likelihood: LikelihoodChoice = "gaussian",
         *,
         weight: float | None = None,
+        convolutions: Sequence[int] = (),
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
     ) -> None:
@@ -54,7 +57,15 @@ class UnsupervisedGuidedVAE(VAE):
                 f"{image_shape}"
             )
         checks.count("latent_dim, with its four pose coordinates,", latent_dim, _POSE + 1)
-        super().__init__(shape, latent_dim, hidden, likelihood, encoder=encoder, decoder=decoder)
+        super().__init__(
+            shape,
+            latent_dim,
+            hidden,
+            likelihood,
+            convolutions=convolutions,
+            encoder=encoder,
+            decoder=decoder,
+        )
         default = 30.0 if self.observation.has_unit_range else 4.0
         self.weight = checks.finite("weight", default if weight is None else weight, 0)
         self.planes = (1, *shape)[-3:]
@@ -64,6 +75,15 @@ class UnsupervisedGuidedVAE(VAE):
         self.mean = nn.Parameter(torch.zeros(self.data_dim))
         self.background = nn.Parameter(torch.zeros(self.planes[0], 1, 1))
         self.register_buffer("pose_units", torch.tensor(_POSE_UNITS))
+
+    @classmethod
+    def for_data(cls, x: Any, **arguments: Any) -> "UnsupervisedGuidedVAE":
+        """As `VAE.for_data`, for images."""
+
+        def build(data_dim: Sizes, **rest: Any) -> UnsupervisedGuidedVAE:
+            return cls(**{"image_shape": data_dim, **rest})
+
+        return build_for_data(build, x, None, {}, arguments)
 
     def pose(self, z: Any) -> Tensor:
         """`[B, 4]`, as `warp` takes it: relative to the template, not to the frame."""

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ class VAE(Autoencoder):
         hidden: the width of the built-in networks' two hidden layers, or a tuple of widths.
         likelihood: as for `reconstruction_loss`. "gaussian" standardises the data and learns the
             observation variance.
+        convolutions: for images, the channels of each stage of built-in convolutional networks,
+            such as `(16, 32, 64)`. Each stage halves the image, and `hidden` follows the last.
         encoder: your own module, from `x` to `(mu, logvar)`.
         decoder: your own module, from `z` to the likelihood's `output`.
     """
@@ -31,10 +34,13 @@ class VAE(Autoencoder):
         hidden: Sizes = 128,
         likelihood: LikelihoodChoice = "gaussian",
         *,
+        convolutions: Sequence[int] = (),
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
     ) -> None:
-        super().__init__(data_dim, latent_dim, hidden, likelihood, encoder, decoder, Condition())
+        super().__init__(
+            data_dim, latent_dim, hidden, likelihood, encoder, decoder, Condition(), convolutions
+        )
 
     @classmethod
     def for_data(cls, x: Any, **arguments: Any) -> "VAE":

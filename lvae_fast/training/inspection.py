@@ -21,6 +21,7 @@ from ..likelihoods import LIKELIHOODS
 from ..likelihoods.library_size import LibrarySize
 from ..likelihoods.scaling import Scaling
 from ..models.condition import Classes, ClassesAndValues, Condition, Values
+from ..models.convolutional import ConvolutionalDecoder, ConvolutionalEncoder
 from ..models.loading import MODELS
 from ..models.mixture import Mixture
 from ..ops.internals import is_registered
@@ -30,6 +31,7 @@ OUR_MODULES: set[Any] = {
     *(getattr(layers, name) for name in layers.__all__),
     *LIKELIHOODS.values(),
     *(LibrarySize, Mixture, Scaling, Condition, Classes, Values, ClassesAndValues),
+    *(ConvolutionalEncoder, ConvolutionalDecoder),
 }
 _TORCH_LAYERS = {
     f"torch.nn.modules.{name}"

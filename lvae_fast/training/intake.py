@@ -138,5 +138,5 @@ def _has_room(model: Autoencoder, inputs: Inputs) -> bool:
     if not native.is_gpu(model.anchor) or inputs.may_vary:
         return False
     row = sum(t.nbytes for t in inputs.read(slice(0, 1)).columns() if t.device != device)
-    room = _ROOM_BESIDE_OWN_NETWORKS if model.own_networks else _ROOM
+    room = _ROOM if model.has_only_mlps else _ROOM_BESIDE_OWN_NETWORKS
     return not row or row * inputs.rows < room * torch.cuda.mem_get_info(device)[0]

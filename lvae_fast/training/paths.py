@@ -122,6 +122,8 @@ class Paths:
         model = self.model
         if model.own_networks:
             return f"the model has your own {' and '.join(model.own_networks)}"
+        if model.convolutions:
+            return "convolutions have no kernel of lvae_fast's"
         for module in self._modules:
             if type(module) not in _RECORDABLE:
                 return f"{type(module).__name__} has no kernel of lvae_fast's"

@@ -93,11 +93,11 @@ def _repeatable(source: Source, found: Fingerprint, start: dict[str, str]) -> di
 
 
 def _batches(model: Autoencoder, source: Source) -> Iterator[Data]:
-    """The user's networks get no more rows at once than in training, which is known to fit."""
+    """Networks other than MLPs get no more rows at once than in training, which is known to fit."""
     size = None
     if isinstance(source, Shuffled):
         most = min(source.inputs.chunk_size(), _MOST_ROWS)
-        size = source.batch_size if model.own_networks else most
+        size = most if model.has_only_mlps else source.batch_size
     return (data.to(model.anchor.device) for data, _ in source.pieces(size=size))
 
 
