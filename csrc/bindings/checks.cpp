@@ -294,6 +294,7 @@ void check(const SoftFloor& p) {
 void check(const ConfineForward& p) {
   required(p.z).axes(2);
   required(p.logvar).axes(2).shape({p.z.size[0], p.logvar.size[1]});
+  require(p.logvar, p.logvar.size[1] > 0, "must have a column");
   optional(p.beta).axes(0);
   require(p.most, p.most >= 1, "must be at least 1");
   required(p.near).shape(p.z).result();

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.internals import member
-from ..reference.common import precision, scaled_by
+from ..reference.common import precision
 from .base import Likelihood, Target
 from .endings import LOG_SOFTMAX, SOFTMAX, Ending
 from .library_size import LibrarySize
@@ -138,26 +138,27 @@ class Counts(Likelihood):
     def target(
         self, x: Tensor, mask: Tensor | None, size_factor: Tensor | None, dtype: torch.dtype
     ) -> Target:
-        """Its size factors are relative to the typical one."""
         counts = super().target(x, mask, None, dtype).values
-        if size_factor is not None:
-            size_factor = size_factor / member(self, "typical_size")
-        elif self.library is not None:
-            size_factor = self.library.size_factors(counts, mask, self.log_mean)
+        if size_factor is None and self.library is not None:
+            size_factor = self.library.size_factors(counts, mask, self.log_mean) * self.typical_size
         return Target(counts, mask, size_factor)
 
     def encoder_input(self, target: Target) -> Tensor:
-        counts, size_factor = target.values, target.size_factor
-        return (counts if size_factor is None else counts / size_factor[:, None]).log1p()
+        counts, size = target.values, self._relative(target.size_factor)
+        return (counts if size is None else counts / size).log1p()
+
+    def _relative(self, size_factor: Tensor | None) -> Tensor | None:
+        """`[B, 1]`, where 1 is the typical size."""
+        return None if size_factor is None else size_factor[:, None] / member(self, "typical_size")
 
     def nll(self, output: Tensor, target: Target, reduction: str = "batchmean") -> Tensor:
-        log_mean = output + member(self, "log_mean")
-        if self.library is not None:
-            log_mean, size_nll = self.library.score(log_mean, self.log_mean, target, reduction)
-            return self.count_nll(log_mean, target, reduction) + size_nll
-        if target.size_factor is not None:
-            log_mean = scaled_by(log_mean, target.size_factor, output.ndim > 2)
-        return self.count_nll(log_mean, target, reduction)
+        log_mean, size = output + member(self, "log_mean"), self._relative(target.size_factor)
+        if size is None:
+            return self.count_nll(log_mean, target, reduction)
+        if self.library is None:
+            return self.count_nll(log_mean + size.to(precision(size)).log(), target, reduction)
+        shift, size_nll = self.library.score(log_mean, self.log_mean, size, target.mask, reduction)
+        return self.count_nll(log_mean + shift, target, reduction) + size_nll
 
     def mean(self, output: Tensor, size_factor: Tensor | None, reuse: bool) -> Tensor:
         return self._mean(output, size_factor, reuse, noise=False, generator=None)
@@ -183,8 +184,7 @@ class Counts(Likelihood):
     ) -> Tensor:
         out = output if reuse else None
         mean = torch.add(output, member(self, "log_mean"), out=out).exp_()
-        if size_factor is not None:
-            factor = size_factor[:, None] / self.typical_size
+        if (factor := self._relative(size_factor)) is not None:
             if self.library is not None:
                 factor = factor * (self.log_mean.exp().sum() / mean.sum(1, keepdim=True))
         elif self.library is not None:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from ..ops.reconstruction_loss import reconstruction_loss
 from ..ops.soft_floor import soft_floor
-from .base import Target
 
 _LEAST_LOGVAR = math.log(1e-4)  # of a log total: a spread of 1%
 
@@ -52,18 +51,25 @@ class LibrarySize(nn.Module):
         return (_totals(counts, None) / _totals(log_typical.exp(), mask)).squeeze(1)
 
     def score(
-        self, log_mean: Tensor, log_typical: Tensor, target: Target, reduction: str
+        self,
+        log_mean: Tensor,
+        log_typical: Tensor,
+        size: Tensor,
+        mask: Tensor | None,
+        reduction: str,
     ) -> tuple[Tensor, Tensor]:
-        """The log means rescaled to the rows' totals, and the nll of those totals."""
-        assert target.size_factor is not None
-        actual = (target.size_factor[:, None] * _totals(log_typical.exp(), target.mask)).log()
-        expected = _totals(log_mean.exp(), target.mask).log()
+        """What to add to the log means for the rows' own totals, and the nll of those totals.
+
+        `size [B, 1]` is relative to the typical row's.
+        """
+        actual = (size * _totals(log_typical.exp(), mask)).log()
+        expected = _totals(log_mean.exp(), mask).log()
         nll = reconstruction_loss(
             expected, actual, "gaussian", logvar=self.logvar(), reduction=reduction
         )
         # The density is of the total's logarithm, and this makes it that of the total.
         units = actual[:, 0] if reduction == "sample" else actual.sum() / max(actual.shape[0], 1)
-        return log_mean + (actual - expected), nll + units
+        return actual - expected, nll + units
 
     def departures(self, mean: Tensor, noise: bool, generator: torch.Generator | None) -> Tensor:
         """The factor between each row's total and the sum of its means: drawn, or on average."""

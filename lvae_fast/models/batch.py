@@ -32,7 +32,8 @@ def as_batch(
     if mask is not None:
         mask = checks.mask(on_device(model, "mask", mask), x).flatten(1)
     rows, likelihood = x.shape[0], member(model, "observation")
-    likelihood.check_size_factor(size_factor is not None)
+    if rows:
+        likelihood.check_size_factor(size_factor is not None)
     size_factor = as_size_factors(model, size_factor, rows)
     target = likelihood.target(x.flatten(1), mask, size_factor, member(model, "anchor").dtype)
     return Batch(x.shape[1:], target, as_conditions(model, c, rows))

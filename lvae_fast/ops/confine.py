@@ -6,9 +6,10 @@ from torch import Tensor
 
 from .. import reference
 from ..reference.common import precision
-from . import checks, native
+from . import checks
 from .op import Call, Launch, Op, Tensors
 from .router import register, route
+from .sizes import is_known
 
 
 class _Arguments(NamedTuple):
@@ -38,7 +39,7 @@ class Confine(Op[_Arguments]):
         return args.z.dtype in (torch.float32, torch.float64) and args.logvar.shape[1] > 0
 
     def has_kernel(self, args: _Arguments) -> bool:
-        return self.can_record(args) and not native.is_gpu(args[0])
+        return self.can_record(args) and is_known(args[0].numel() > 0)
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         return reference.confine(*args)

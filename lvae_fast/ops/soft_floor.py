@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import checks, native
+from . import checks
 from .op import Call, Launch, Op, Tensors
 from .router import register, route
+from .sizes import is_known
 
 
 class _Arguments(NamedTuple):
@@ -30,7 +31,7 @@ class SoftFloor(Op[_Arguments]):
         return not args.floor.requires_grad and args.x.dtype in (torch.float32, torch.float64)
 
     def has_kernel(self, args: _Arguments) -> bool:
-        return self.can_record(args) and not native.is_gpu(args[0])
+        return self.can_record(args) and is_known(args[0].numel() > 0)
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         return (torch.logaddexp(args.x, args.floor),)

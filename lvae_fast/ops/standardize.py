@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from . import checks, native
+from . import checks
 from .op import Call, Launch, Op
 from .router import register, route
+from .sizes import is_known
 
 
 class _Arguments(NamedTuple):
@@ -39,7 +40,7 @@ class Standardize(Op[_Arguments]):
         return is_constant and args.x.dtype is args.shift.dtype in (torch.float32, torch.float64)
 
     def has_kernel(self, args: _Arguments) -> bool:
-        return self.can_record(args) and not native.is_gpu(args[0])
+        return self.can_record(args) and is_known(args[0].numel() > 0)
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         return reference.standardize(*args)

@@ -65,8 +65,7 @@ def test_the_methods_give_the_datas_shape(specimen):
     if model.likelihood != "squared_error":
         assert model.log_likelihood(x, *c, samples=3, **options).isfinite().sum() == ROWS
     if not model.own_networks:
-        none = {name: t[:0] for name, t in options.items()}
-        assert model(x[:0], None if specimen.y is None else specimen.y[:0], **none).nll == 0
+        assert model(x[:0], None if specimen.y is None else specimen.y[:0]).nll == 0
 
 
 def test_the_gaussian_loss_is_in_the_datas_units():

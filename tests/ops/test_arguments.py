@@ -20,8 +20,7 @@ from lvae_fast.ops.soft_floor import soft_floor
 from lvae_fast.ops.standardize import standardize
 
 GUARD = 4096  # bytes on each side of a tensor
-CPU_ALONE = ("class_moments", "warp", "pointwise", "sum", "gather", "shuffle")
-CPU_ALONE += ("standardize", "soft_floor", "confine")
+CPU_ALONE = ("warp", "pointwise", "sum", "gather", "shuffle")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -161,6 +160,12 @@ def test_any_one_change_is_refused_by_name_or_stays_in_bounds(device, launches, 
     if on_gpu and kernel.startswith(CPU_ALONE):
         pytest.skip("a CPU kernel")
     valid, refused = launches[kernel].fields, 0
+    if on_gpu and kernel.startswith("mlp"):  # which saves other arrays there
+        network, rows = valid["network"], len(valid["x"])
+        widths = [valid["x"].shape[1], *(weight.shape[1] for weight in network["weights"])]
+        groups, activations = len(network["weights"][0]), network["activations"]
+        size = native.cpu.mlp_saved_on_gpu(rows, groups, widths, activations)
+        valid = valid | dict(saved=torch.zeros(size))
     run(Launch(kernel, guarded(valid, device)[0]), like)
     names = "|".join(map(re.escape, native.FIELDS[kernel]))
     for fields in with_one_change(valid):
@@ -220,11 +225,11 @@ def test_the_cuda_heads_refuse_more_layers_than_they_have_room_for(device):
     like = torch.zeros(1, device=device)
     if not native.call(like, lambda kernels, _: kernels.architectures()):
         pytest.skip("a limit of the CUDA kernels")
-    weights, biases = halves([t.to(device) for t in heads(2, [3] * 9)])
-    network = dict(weights=weights, biases=biases, activations=["identity"] * 8, slope=0.0)
+    weights, biases = halves([t.to(device) for t in heads(2, [3] * 41)])
+    network = dict(weights=weights, biases=biases, activations=["identity"] * 40, slope=0.0)
     x, out = like.new_zeros(4, 3), like.new_zeros(4, 2, 3)
     fields = dict(x=x, classes=None, mask=None, counts=[], network=network, out=out, saved=None)
-    with pytest.raises(ValueError, match="more layers"):
+    with pytest.raises(Exception, match="too many tensors"):
         run(Launch("mlp_forward", fields), like)
 
 

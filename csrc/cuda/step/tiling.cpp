@@ -21,6 +21,9 @@ constexpr int kCallBitsOnFastTf32 = 28;
 constexpr Index kMostCallWeights = 1 << 21, kMostCallElements = 1 << 29;
 // Each layer of a backward call has four tensors, and the call has a few more.
 constexpr std::size_t kMostCallDepth = (kMostBases - 12) / 4;
+// A single call whose maps and sums each have at most this many elements is one block's work, since
+// a second launch would take longer.
+constexpr Index kMostSingleBlockElements = 4096;
 constexpr Index kFewestTileRows = 4, kMostTileRows = 32;
 
 // As few rows as give each multiprocessor at most one tile.
@@ -83,6 +86,12 @@ Tiling elementwise_tiling(const Device& device, const Node& node) {
   const Index column_tiles = std::clamp<Index>(blocks / row_tiles, ceil_div(node.columns, 2048),
                                                ceil_div(node.columns, 256));
   return {tall, round_up(ceil_div(node.columns, column_tiles), kSummedColumns)};
+}
+
+bool suits_one_block(const Node& node) {
+  const SumJob* const sum = node.as<SumJob>();
+  const Index elements = node.rows * node.columns * (sum ? sum->count : 1);
+  return (sum || node.as<Map>()) && elements <= kMostSingleBlockElements;
 }
 
 }  // namespace
@@ -153,9 +162,11 @@ GradientPlan gradient_plan(const Graph& graph, Index batch, Index outputs) {
 
 void choose_tilings(const Graph& graph, std::vector<Node>& nodes) {
   const Device& device = graph.device;
+  const bool is_one_block =
+      !graph.memory.is_for_step() && std::all_of(nodes.begin(), nodes.end(), suits_one_block);
   for (Node& node : nodes) {
     const UpdateJob* const update = node.as<UpdateJob>();
-    if (node.as<Product>()) {
+    if (is_one_block || node.as<Product>()) {
       node.tiling = {node.rows, node.columns};
     } else if (node.as<PackJob>()) {
       node.tiling = tiling_of_size(node, 4 * kThreads);
