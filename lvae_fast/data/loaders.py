@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from ..ops.generators import Generators
 from .containers import unpack
@@ -42,6 +50,14 @@ class Stream:
         self._names: dict[str, Names | None] = {}
         self.samplers = _samplers(loader)
         self.sharder = next((s for s in self.samplers if isinstance(s, DistributedSampler)), None)
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether one of torch's samplers draws the order of the rows."""
+        kinds = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+        return any(
+            isinstance(s, kinds) or getattr(s, "shuffle", None) is True for s in self.samplers
+        )
 
     def batches(self) -> Iterator[Inputs]:
         rows = 0

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Data, Labels, Table
+from ..data import Data, Labels, Stream, Table
 from ..data.containers import is_pandas
+from ..data.loaders import seeded
 from ..data.names import row_positions
 from ..likelihoods.scaling import Moments
 from ..models import GuidedVAE
@@ -16,7 +17,6 @@ from ..models.core import Autoencoder
 from ..models.generation import generate
 from ..models.modes import mode
 from ..ops import checks
-from ..ops.generators import restored_afterwards
 from ..reference.labels import class_indices
 from .report import ClassReport, Report
 from .table import TableComparison
@@ -42,6 +42,10 @@ def evaluate(
         factors: `[rows, F]`, the true factors of variation, for MIG, SAP and DCI.
     """
     source = model.schema.open(x, y, mask, size_factor)
+    if factors is not None and isinstance(source, Stream) and source.shuffles:
+        raise ValueError(
+            "factors go with x row by row, so x must not be a DataLoader that shuffles"
+        )
     generator = torch.Generator(model.anchor.device).manual_seed(seed)
     form = model.schema.x
     table = TableComparison(model, form, generator) if isinstance(form, Table) else None
@@ -49,8 +53,9 @@ def evaluate(
     # Only the probes need a code for every row.
     needs_codes = isinstance(model, GuidedVAE) or factors is not None
     moments, codes, attribute_labels = None, [], []
-    with mode(model, training=False), restored_afterwards(model.anchor.device):
-        for data, _ in source.chunks(rows_at_once(model), lambda data: model.check_values(*data)):
+    chunks = source.chunks(rows_at_once(model), lambda data: model.check_values(*data))
+    with mode(model, training=False):
+        for data, _ in seeded(lambda: chunks, seed) if source.may_vary else chunks:
             nll, kl, z, mu, logvar, offset = _encode(model, data, generator)
             moments = Moments.of(torch.cat([nll[:, None], kl, offset], 1)).merged(moments)
             if needs_codes:

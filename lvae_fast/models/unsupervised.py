@@ -92,7 +92,8 @@ class UnsupervisedGuidedVAE(VAE):
     def template(self, z: Any) -> Tensor:
         """The light decoder's image before the warp, `[B, channels, height, width]`."""
         content = as_latents(self, z)[:, _POSE:]
-        return mlp(content, [self.basis], [self.mean], ["identity"]).unflatten(1, self.planes)
+        image = mlp(content, [self.basis], [self.mean], ["identity"]).unflatten(1, self.planes)
+        return image if isinstance(z, Tensor) else image.detach()
 
     def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
         light = warp(self.template(out.z), self.pose(out.z)) + self.background

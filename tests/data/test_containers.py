@@ -134,6 +134,23 @@ def test_each_row_keeps_its_own_target_and_size_factor_across_chunks(small_chunk
         model.transfer(x.numpy(), y, y[:5])
 
 
+def test_evaluate_reads_a_shuffling_loader_by_its_own_seed():
+    model, loader = clean_model(), DataLoader(Pairs(*numbers()), 16, shuffle=True)
+    state = torch.get_rng_state()
+    first = lv.evaluate(model, loader).nll
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.rand(1)
+    assert lv.evaluate(model, loader).nll == first
+    with pytest.raises(ValueError, match="DataLoader that shuffles"):
+        lv.evaluate(model, loader, factors=numbers()[0])
+
+
+def test_an_array_of_latents_gets_results_with_no_graph():
+    model, z = lv.UnsupervisedGuidedVAE((4, 4), 6, 5), np.ones((2, 6))
+    for method in (model.decode, model.template):
+        assert method(torch.tensor(z)).requires_grad and not method(z).requires_grad
+
+
 def test_no_rows_give_an_empty_result():
     model = clean_model()
     assert model.encode(np.zeros((0, 4)), np.zeros(0))[0].shape == (0, 2)

@@ -119,6 +119,8 @@ def test_rows_match_by_index():
     )
     assert_same_weights(trained(counts, y, "poisson", mask=mask, size_factor=size_factor), expected)
     model = trained()
+    scores = [lv.evaluate(model, X, Y, factors=f).disentanglement for f in (y.sex, Y.sex)]
+    assert scores[0] == scores[1]
     torch.testing.assert_close(model.transfer(X[:9], y, y), model.transfer(X, Y, Y)[:9])
 
 
