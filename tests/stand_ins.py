@@ -1,5 +1,6 @@
 """Runs the training code's GPU branches on the CPU."""
 
+import contextlib
 import functools
 import types
 
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lvae_fast import training
 from lvae_fast.ops import graphs, native
-from lvae_fast.ops.internals import WatchingMode
+from lvae_fast.ops.internals import WatchingMode, current_dispatch_mode
 from lvae_fast.training import step
 
 
@@ -55,6 +56,53 @@ def pretend_gpu(monkeypatch):
             monkeypatch.setattr(module, "native", pretence)
     monkeypatch.setattr(graphs, "capture", capture)
     return torch.device("cpu")
+
+
+class Stream:
+    """Work runs at once, but after `_sleep` the stream counts as busy until it is waited for."""
+
+    def __init__(self, streams):
+        self.is_busy = False
+        streams.append(self)
+
+    def query(self):
+        return not self.is_busy
+
+    def synchronize(self):
+        if isinstance(current_dispatch_mode(), Graph):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        self.is_busy = False
+
+    def wait_stream(self, other):
+        self.is_busy |= other.is_busy
+
+
+def pretend_streams(monkeypatch):
+    """torch.cuda's streams and graphs, for tests and benchmarks that call those themselves."""
+    streams = []
+    current = [Stream(streams)]
+
+    @contextlib.contextmanager
+    def using(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    stand_ins = {
+        "Stream": lambda: Stream(streams),
+        "stream": using,
+        "current_stream": lambda: current[-1],
+        "_sleep": lambda cycles: setattr(current[-1], "is_busy", cycles > 0),
+        "synchronize": lambda device=None: [stream.synchronize() for stream in streams],
+        "CUDAGraph": Graph,
+        "graph": lambda graph, stream=None: graph,
+        "current_device": lambda: 0,
+        "memory_allocated": lambda: 0,
+        "memory_reserved": lambda: 0,
+    }
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
 
 
 def _device(request, monkeypatch):

@@ -275,7 +275,7 @@ def test_far_from_the_prior_guidance_only_pulls_z_back():
     torch.testing.assert_close(grad, 2 * (out.z.detach() - 4) / 8)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["meta", "cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_model_on_another_device_takes_tensors_on_the_cpu(name, device):
     model, x, y, options = make(name)
@@ -291,5 +291,5 @@ def test_a_model_on_another_device_takes_tensors_on_the_cpu(name, device):
     model.to(device)
     found = results()
     assert [(t.shape, t.device.type) for t in found] == [(t.shape, device) for t in expected]
-    if device == "cuda":
+    if device != "meta":
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)

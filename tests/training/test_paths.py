@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from conftest import needs_gpu
 from stand_ins import GPUS, pretend_gpu
 from torch.nn.utils.parametrizations import weight_norm
 from zoo import BUILT_IN, assert_paths_agree, assert_same_weights, make
@@ -43,10 +42,13 @@ def test_one_seed_gives_the_same_weights_on_the_cpu_and_a_gpu(monkeypatch, name,
     assert_same_weights(specimen.model.cpu(), expected.model, 1e-6)
 
 
-@needs_gpu
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_a_recorded_step_under_autocast_on_cuda(name):
-    assert_paths_agree(name, "recorded", torch.nn.Module.cuda, 2e-3, autocast=torch.bfloat16)
+def test_a_recorded_step_under_autocast_on_a_gpu(monkeypatch, gpu, name):
+    device = pretend_gpu(monkeypatch) if gpu == "stand-in" else gpu
+    assert_paths_agree(
+        name, "recorded", lambda model: model.to(device), 2e-3, autocast=torch.bfloat16
+    )
 
 
 @pytest.mark.parametrize("batch_size", [100, 300])

@@ -288,16 +288,15 @@ def with_label(y, value):
     return torch.cat([y[:-1], torch.full_like(y[:1], value)])
 
 
-@needs_gpu
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize(
     "name", ["GuidedVAE of classes", "CVAE of a vector", "VAE of negative binomial counts"]
 )
-def test_each_tensor_may_be_on_the_cpu_or_the_gpu(name, fast):
+def test_each_tensor_may_be_on_the_cpu_or_the_gpu(gpu, name, fast):
     def trained(is_on_gpu):
         specimen = make(name)
-        model, batch = specimen.model.to("cuda", torch.float64), batch_of(specimen)
-        batch = {key: t.cuda() if is_on_gpu(key) else t for key, t in batch.items()}
+        model, batch = specimen.model.to(gpu, torch.float64), batch_of(specimen)
+        batch = {key: t.to(gpu) if is_on_gpu(key) else t for key, t in batch.items()}
         model.set_statistics(batch["x"], batch.get("y"), mask=batch.get("mask"))
         step = lv.TrainStep(model, fast=fast)
         step(**batch), step(**batch)
