@@ -12,6 +12,7 @@ from timing import Burst, Timed
 
 ROWS: list[Row] = []
 NOTES: list[str] = []
+SECTIONS: dict[str, str] = {}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,11 +21,33 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--without", action="append", default=[], help="skip peers with this in their name"
     )
     parser.addoption("--rounds", type=int, default=9, help="turns for each contender")
+    parser.addoption(
+        "--rehearse", action="store_true", help="run the GPU's rows on the CPU, but the largest"
+    )
+    parser.addoption(
+        "--patience", type=float, default=240, help="seconds for a GPU's row to compile"
+    )
 
 
-@pytest.fixture
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """A GPU's rows are those of test_gpu.py, and the CPU's are the others."""
+    on_gpu = config.getoption("--device") != "cpu" or config.getoption("--rehearse")
+    others = [item for item in items if (item.path.name == "test_gpu.py") != on_gpu]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+    if importlib.util.find_spec("optax") is None:
+        config.getoption("--without").append(JAX)
+
+
+@pytest.fixture(scope="session")
 def device(request: pytest.FixtureRequest) -> torch.device:
     return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture(scope="session")
+def sections() -> dict[str, str]:
+    """Tables for the end of the run, by their titles."""
+    return SECTIONS
 
 
 @pytest.fixture
@@ -34,9 +57,7 @@ def compare(
     """pytest-benchmark times our bursts. The peers take their turns between its rounds."""
     torch.manual_seed(0)
     torch.compiler.reset()
-    without = [*request.config.getoption("--without"), JAX if device.type == "cuda" else "graph"]
-    if importlib.util.find_spec("optax") is None:
-        without.append(JAX)
+    without = request.config.getoption("--without")
 
     def compare(
         work: str, make: Callable[[str], Timed], peers: Sequence[str], **amounts: float
@@ -78,6 +99,9 @@ def pytest_benchmark_update_json(output_json: dict[str, Any]) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
+    for title, text in SECTIONS.items():
+        terminalreporter.section(title)
+        terminalreporter.write_line(text)
     if NOTES:
         terminalreporter.section("other measurements")
         terminalreporter.write_line("\n".join(NOTES))

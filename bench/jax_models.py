@@ -35,25 +35,38 @@ def joined(recipe: Recipe, x: Any, y: Any) -> Any:
     return jnp.concatenate([x, jax.nn.one_hot(y, recipe.classes)], 1) if recipe.classes else x
 
 
+def masked_heads(heads: Any, z: Any, mask: Any) -> Any:
+    """[heads, rows, outputs]. Each head reads the coordinates of its row of `mask`."""
+    return network(heads, z * mask[:, None], lambda h: jax.nn.leaky_relu(h, 0.2))
+
+
+def guidance_parameters(recipe: Recipe) -> dict[str, Any]:
+    return {
+        "adversary": layers([recipe.latent + recipe.labels, 64, 64, 1], recipe.labels),
+        "slope": jnp.ones(recipe.labels),
+        "bias": jnp.zeros(recipe.labels),
+    }
+
+
 def guidance(recipe: Recipe, parameters: Any, z: Any, y: Any) -> Any:
     own = jnp.eye(recipe.labels, recipe.latent)
     mask = 1 - jnp.concatenate([own, own[:, : recipe.labels]], 1)
     seen = jnp.concatenate([11 * jax.lax.stop_gradient(z) - 10 * z, 2 * y - 1], 1)
-    guesses = network(
-        parameters["adversary"], seen * mask[:, None], lambda h: jax.nn.leaky_relu(h, 0.2)
-    )
+    guesses = masked_heads(parameters["adversary"], seen, mask)
     logits = parameters["slope"] * z[:, : recipe.labels] + parameters["bias"]
     cross_entropy = optax.sigmoid_binary_cross_entropy
     return 20 * cross_entropy(logits, y).sum() + cross_entropy(guesses[..., 0], y.T).sum()
 
 
-def nll(recipe: Recipe, parameters: Any, output: Any, x: Any) -> Any:
-    if recipe.likelihood == "squared_error":
+def nll(likelihood: str, parameters: Any, output: Any, x: Any) -> Any:
+    if likelihood == "squared_error":
         return (output - x) ** 2
-    if recipe.likelihood == "bernoulli":
+    if likelihood == "bernoulli":
         return optax.sigmoid_binary_cross_entropy(output, x)
+    if likelihood == "poisson":
+        return jnp.exp(output) - x * output + gammaln(x + 1)
     spread = parameters["spread"]
-    if recipe.likelihood == "gaussian":
+    if likelihood == "gaussian":
         return 0.5 * ((output - x) ** 2 * jnp.exp(-spread) + spread + math.log(2 * math.pi))
     theta, logit = jnp.exp(spread), output - spread  # the negative binomial
     ways = gammaln(x + theta) - gammaln(theta) - gammaln(x + 1)
@@ -65,7 +78,7 @@ def loss(recipe: Recipe, parameters: Any, x: Any, y: Any, eps: Any) -> Any:
     mu, logvar = jnp.split(network(parameters["encoder"], joined(recipe, seen, y)), 2, 1)
     z = mu + jnp.exp(0.5 * logvar) * eps
     output = network(parameters["decoder"], joined(recipe, z, y))
-    total = nll(recipe, parameters, output, x).sum()
+    total = nll(recipe.likelihood, parameters, output, x).sum()
     total -= 0.5 * (1 + logvar - mu**2 - jnp.exp(logvar)).sum()
     if recipe.kind == "GuidedVAE":
         total += guidance(recipe, parameters, z, y)
@@ -76,8 +89,7 @@ def trainer(recipe: Recipe, x: np.ndarray, y: np.ndarray, unroll: int = 1) -> Ca
     """One epoch. The scan's body has `unroll` steps."""
     parameters = dict(zip(("encoder", "decoder"), map(layers, recipe.widths()), strict=True))
     if recipe.kind == "GuidedVAE":
-        parameters["adversary"] = layers([recipe.latent + recipe.labels, 64, 64, 1], recipe.labels)
-        parameters["slope"], parameters["bias"] = jnp.ones(recipe.labels), jnp.zeros(recipe.labels)
+        parameters |= guidance_parameters(recipe)
     if recipe.has_spread:
         parameters["spread"] = jnp.zeros(recipe.data)
     adam = optax.adam(1e-3)

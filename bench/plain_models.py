@@ -6,6 +6,7 @@ from collections.abc import Callable
 import plain_ops
 import torch
 from recipes import Recipe
+from timing import captured
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -132,7 +133,8 @@ def own_loop(
     def loss_of(rows: Tensor) -> Tensor:
         return loss(x.index_select(0, rows), y.index_select(0, rows))
 
-    step = adam_step(model, torch.compile(loss_of, dynamic=False) if compiled else loss_of, graphed)
+    loss_of_rows = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+    step = adam_step(model, loss_of_rows, capturable=graphed and x.is_cuda)
 
     def steps(table: Tensor) -> None:
         for rows in table:
@@ -140,31 +142,15 @@ def own_loop(
 
     # A graph holds several steps, which share the cost of its launch and of copying their rows.
     together = math.gcd(len(x) // batch, STEPS_IN_GRAPH) if graphed else len(x) // batch
-    first = torch.arange(together * batch, device=x.device).view(together, batch)
-    run = Captured(steps, first) if graphed else steps
+    slot = torch.arange(together * batch, device=x.device).view(together, batch)
+    replay = captured(lambda: steps(slot), x.device) if graphed else None
 
     def epoch() -> None:
         for table in torch.randperm(len(x), device=x.device).view(-1, together, batch):
-            run(table)
+            if replay is None:
+                steps(table)
+            else:
+                slot.copy_(table)
+                replay()
 
     return epoch
-
-
-class Captured:
-    """`work` as a CUDA graph, for arguments of the shape of `slot`."""
-
-    def __init__(self, work: Callable[[Tensor], None], slot: Tensor) -> None:
-        # The graph has only the addresses of the model, the optimizer and the data that work holds.
-        self.work, self.slot, self.graph = work, slot, torch.cuda.CUDAGraph()
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                work(slot)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(self.graph, stream=side):
-            work(slot)
-
-    def __call__(self, argument: Tensor) -> None:
-        self.slot.copy_(argument)
-        self.graph.replay()

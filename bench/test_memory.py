@@ -78,9 +78,7 @@ def growth(kind):
 
 
 @pytest.fixture
-def apart(monkeypatch, device):
-    if device.type != "cpu":
-        pytest.skip("measures the process's memory")
+def apart(monkeypatch):
     monkeypatch.setenv(
         "MALLOC_MMAP_THRESHOLD_", "262144"
     )  # so that freed tensors leave the process

@@ -9,7 +9,7 @@ from timing import Timed
 
 import lvae_fast as lv
 
-PYTORCH = ["eager", "compiled", "graph"]
+PYTORCH = ["eager", "compiled"]
 
 
 def training(recipe, device, own_loop=False):
@@ -23,16 +23,14 @@ def training(recipe, device, own_loop=False):
             return Timed(jax_models.trainer(recipe, x.numpy(), y.numpy()), steps)
         if who != OURS:
             model = plain_models.Model(recipe).to(device)
-            how = {"compiled": who == "compiled", "graphed": who == "graph"}
-            return Timed(plain_models.own_loop(model, model, x, y, recipe.batch, **how), steps)
+            loop = plain_models.own_loop(model, model, x, y, recipe.batch, who == "compiled")
+            return Timed(loop, steps)
         model = recipe.ours().to(device)
         if own_loop:
             return Timed(
                 plain_models.own_loop(model, lambda *b: model(*b).loss, x, y, recipe.batch), steps
             )
-        epochs = (
-            100 if device.type == "cuda" else min(max(int(5e10 / (recipe.flops() * steps)), 3), 30)
-        )
+        epochs = min(max(int(5e10 / (recipe.flops() * steps)), 3), 30)
         return Timed(
             lambda: lv.fit(model, x, y, epochs=epochs, batch_size=recipe.batch, progress=False),
             steps * epochs,
@@ -60,7 +58,7 @@ def test_family(compare, device, recipe):
 
 @pytest.mark.parametrize("recipe", MAIN, ids=Recipe.label)
 def test_own_loop(compare, device, recipe):
-    compare(f"own loop {recipe.label()}", training(recipe, device, own_loop=True), PYTORCH[:2])
+    compare(f"own loop {recipe.label()}", training(recipe, device, own_loop=True), PYTORCH)
 
 
 @pytest.mark.parametrize(
@@ -103,4 +101,4 @@ def test_sample(compare, device, recipe, rows):
         sample = torch.compile(sample, dynamic=False) if who == "compiled" else sample
         return Timed(lambda: sample(c))
 
-    compare(f"sample {rows:,} from {recipe}", make, [*PYTORCH[:2], JAX])
+    compare(f"sample {rows:,} from {recipe}", make, [*PYTORCH, JAX])

@@ -13,7 +13,6 @@ from lvae_fast.ops.checks import LIKELIHOODS
 
 PLAIN = ["eager", "compiled"]
 GROUPED = ["loop", "batched", "compiled batched"]
-HUGE = (65536, 1024)
 COLUMNS = {
     "15 columns of 2 to 64": [48, 9, 64, 16, 16, 7, 15, 6, 5, 2, 32, 24, 30, 42, 2],
     "15 columns of 16": [16] * 15,
@@ -33,15 +32,13 @@ def flops(rows, widths):
 
 
 @pytest.fixture
-def both_ways(device, size):
-    if size == HUGE and device.type == "cpu":
-        pytest.skip("a size for GPUs")
+def both_ways(device):
     return lambda op, *arguments: (
         lambda who: Timed(op(who, *arguments, device=device).as_run_by(who).with_backward())
     )
 
 
-@sizes((128, 2), (128, 16), (128, 32), (128, 256), (512, 128), (4096, 256), HUGE)
+@sizes((128, 2), (128, 16), (128, 32), (128, 256), (512, 128), (4096, 256))
 def test_reparameterize_kl(compare, both_ways, size):
     compare(
         f"reparameterize_kl {name(size)}",
@@ -51,7 +48,7 @@ def test_reparameterize_kl(compare, both_ways, size):
     )
 
 
-@sizes((128, 784), (1024, 4096), HUGE)
+@sizes((128, 784), (1024, 4096))
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
 def test_reconstruction_loss(compare, both_ways, likelihood, size):
     make = both_ways(work.reconstruction_loss, likelihood, size)
@@ -101,7 +98,7 @@ def test_mlp(compare, both_ways, size):
 
 def test_bandwidth(compare, device):
     """The latent op beside a copy of as many bytes, so that the ratio is its share of the limit."""
-    size = HUGE if device.type == "cuda" else (65536, 256)
+    size = (65536, 256)
 
     def make(who):
         if who == OURS:

@@ -23,6 +23,32 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+class _Graph:
+    def __init__(self, work: Callable[[], Any]) -> None:
+        # The graph has only the addresses of the model, the optimizer and the data that work holds.
+        self.work, self.graph = work, torch.cuda.CUDAGraph()
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                work()
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(self.graph, stream=side):
+            work()
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def captured(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """`work` as a CUDA graph, if the device has those."""
+    return _Graph(work) if has_graphs(device) else work
+
+
 def seconds_of(run: Callable[[], Any], device: torch.device) -> float:
     """From an idle device to an idle device."""
     wait_for(device)

@@ -3,15 +3,16 @@
 A trainer compiles and warms up, and returns the function that takes its times.
 """
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import plain_models
 import torch
 from recipes import Recipe
-from timing import Burst, Timed, epoch_and_setup, wait_for
+from timing import Burst, Timed, epoch_and_setup, has_graphs, wait_for
 from torch import Tensor, nn
 
 import lvae_fast as lv
@@ -41,12 +42,30 @@ Measure = Callable[[], Result]
 Trainer = Callable[[Task, str], Measure]  # for one precision
 
 
+@contextlib.contextmanager
+def at_precision(precision: str) -> Iterator[None]:
+    """That of torch's products, and of ours."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if precision == TF32 else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def jax_precision(precision: str) -> Any:
+    """A context manager, or a decorator."""
+    import jax
+
+    return jax.default_matmul_precision("tensorfloat32" if precision == TF32 else "highest")
+
+
 def prepare(trainer: Trainer, task: Task) -> Callable[[], dict[str, Result]]:
     """The trainer at each of the task's precisions."""
 
     def at(precision: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        torch.set_float32_matmul_precision("high" if precision == TF32 else "highest")
-        return function(*arguments)
+        with at_precision(precision):
+            return function(*arguments)
 
     torch.manual_seed(0)
     measures = {p: at(p, trainer, task, p) for p in task.precisions}
@@ -82,20 +101,19 @@ def fit(task: Task, precision: str) -> Measure:
 
 def compiled_pytorch(task: Task, precision: str) -> Measure:
     """On a GPU the compiled steps, with Adam, are captured whole."""
-    model, graphed = plain_models.Model(task.recipe).to(task.device), task.device.type == "cuda"
+    model, graphed = plain_models.Model(task.recipe).to(task.device), has_graphs(task.device)
     x, y = task.data()
     loop = plain_models.own_loop(model, model, x, y, task.recipe.batch, True, graphed)
     return _epochs(task, loop)
 
 
 def scanned_jax(task: Task, precision: str) -> Measure:
-    import jax
     import jax_models
 
     # JAX chooses its own device and waits for it, so torch stays off the GPU.
     task = task._replace(device=torch.device("cpu"))
     x, y = (t.numpy() for t in task.data())
-    exactly = jax.default_matmul_precision("tensorfloat32" if precision == TF32 else "highest")
+    exactly = jax_precision(precision)
     measures = [
         _epochs(task, exactly(jax_models.trainer(task.recipe, x, y, unroll))) for unroll in UNROLLS
     ]

@@ -43,6 +43,7 @@ class Row(NamedTuple):
 
 FIT = {OURS: trainers.fit, "PyTorch": trainers.compiled_pytorch, "JAX": trainers.scanned_jax}
 FIT_ROWS = [Row(f"fit/{name}", r.label(), r, FIT) for name, r in MODELS.items()]
+MAIN_FITS = ["fit/small", "fit/guided3", "fit/guided10", "fit/large", "fit/counts"]
 STEP = {OURS: trainers.train_step, "eager": trainers.eager_pytorch}
 OWN_ROWS = [
     *(Row(f"step/{name}", f"TrainStep {r.label()}", r, STEP) for name, r in SMALL_MODELS.items()),
