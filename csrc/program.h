@@ -22,7 +22,18 @@ struct Step {
   Index rows = 0;  // that every table has
   Tensors state;
   bool allow_tf32 = false;
+  // If it is given, several processes add up this buffer just before the update.
+  Tensor shared_gradients;
 
+  // The rows of the latent op, or 0 if there is none.
+  Index batch() const {
+    Index rows = 0;
+    for (const Kernel& kernel : kernels) {
+      const auto* latent = std::get_if<ReparameterizeKlForward>(&kernel);
+      if (latent && latent->in.mu.ndim > 0) rows = latent->in.mu.size[0];
+    }
+    return rows;
+  }
   Adam& update() { return std::get<Adam>(kernels.back()); }
   const Adam& update() const { return std::get<Adam>(kernels.back()); }
 };
@@ -31,8 +42,12 @@ struct Step {
 struct Product {
   Tensor left, right, out;
 };
-// Computes the program's product of this number, on the program's stream.
-using Multiply = std::function<void(std::size_t)>;
+
+// What a running program asks of Python. On a GPU, both happen on the program's stream.
+struct Callbacks {
+  std::function<void(std::size_t)> multiply;  // the program's product of this number
+  std::function<void()> all_reduce;           // the shared gradients
+};
 
 class Program {
  public:
@@ -40,7 +55,7 @@ class Program {
   // Goes back to the tables' first row, and takes up any change that was made to the parameters.
   virtual void begin(const Place& place) = 0;
   // Runs the steps of the tables' next rows.
-  virtual void run(Index steps, const Place& place, const Multiply& multiply) = 0;
+  virtual void run(Index steps, const Place& place, const Callbacks& callbacks) = 0;
   virtual std::vector<Product> products() const { return {}; }
   // The names of the jobs in each launch of a step.
   virtual std::vector<std::vector<std::string>> describe() const = 0;

@@ -18,15 +18,19 @@ inline Index saved_arrays(const std::vector<Activation>& activations, std::size_
   return needs_memo(activations[layer]) ? 2 : 1;
 }
 
-// For MlpForward on the CPU. `widths` has each layer's number of outputs.
+// For MlpForward on the CPU. `widths` has each layer's number of outputs. If the second arrays are
+// larger than a cache, there is no room for them: each layer then keeps only its activation's
+// input, from which backward computes both.
 template <class Size>
 Size mlp_saved(Size rows, Size groups, const std::vector<Size>& widths,
                const std::vector<Activation>& activations) {
-  Size each = 0;
+  Size first = 0, second = 0;
   for (std::size_t l = 0; l < activations.size(); ++l) {
-    each = each + widths.at(l) * saved_arrays(activations, l);
+    first = first + widths.at(l) * Index(saved_arrays(activations, l) > 0);
+    second = second + widths.at(l) * Index(saved_arrays(activations, l) > 1);
   }
-  return ceil_div(rows, kBlock) * kBlock * groups * each;
+  const Size lines = ceil_div(rows, kBlock) * kBlock * groups;
+  return lines * first + least(lines * second, Size(1 << 19));
 }
 
 // For MlpForward on a GPU: where each layer has its arrays, each group of which is padded to a

@@ -14,13 +14,15 @@ class BoundProgram {
   using Links = std::vector<std::pair<Tensor, Tensor>>;
 
   BoundProgram(py::handle where, Step step, const Links& inputs, const Links& outputs,
-               const Tensors& state, bool allow_tf32) {
+               const Tensors& state, const Tensor& shared_gradients, bool allow_tf32) {
     if (step.kernels.empty() || !std::holds_alternative<Adam>(step.kernels.back())) {
       throw py::value_error("a step must end with Adam");
     }
     const Place place = place_of(where, memory);
     for (const Kernel& kernel : step.kernels) check_arguments(kernel, place);
     for (const Tensor& tensor : state) check_device("state", tensor, place);
+    if (shared_gradients) check_device("shared_gradients", shared_gradients, place);
+    step.shared_gradients = shared_gradients;
     step.inputs = checked(inputs, place), step.outputs = checked(outputs, place);
     step.rows = rows, step.state = state, step.allow_tf32 = allow_tf32;
     device_ = takes_gpu_memory() ? place.device : Tensor::kCpu;
@@ -29,13 +31,16 @@ class BoundProgram {
 
   void begin(py::handle where) { program_->begin(place_of(where, memory)); }
 
-  void run(py::handle where, Index steps, py::handle multiply) {
+  void run(py::handle where, Index steps, py::handle multiply, py::handle all_reduce) {
     const Place place = place_of(where, memory);
+    const auto locked = [](py::handle function) {
+      return [function](auto... arguments) {
+        const py::gil_scoped_acquire lock;
+        function(arguments...);
+      };
+    };
     const py::gil_scoped_release unlocked;
-    program_->run(steps, place, [&](std::size_t product) {
-      const py::gil_scoped_acquire locked;
-      multiply(product);
-    });
+    program_->run(steps, place, {locked(multiply), locked(all_reduce)});
   }
 
   // Each product's left, right and out, for torch.from_dlpack.
@@ -77,9 +82,10 @@ inline void bind_program(py::module_& module) {
   py::register_local_exception<Unsupported>(module, "Unsupported");
   py::class_<Step>(module, "Step", py::module_local()).def(py::init<>());
   py::class_<BoundProgram>(module, "Program", py::module_local())
-      .def(py::init<py::handle, Step, const Links&, const Links&, const Tensors&, bool>(),
+      .def(py::init<py::handle, Step, const Links&, const Links&, const Tensors&, const Tensor&,
+                    bool>(),
            py::arg("place"), py::arg("step"), py::arg("inputs"), py::arg("outputs"),
-           py::arg("state"), py::arg("allow_tf32"))
+           py::arg("state"), py::arg("shared_gradients"), py::arg("allow_tf32"))
       .def("begin", &BoundProgram::begin)
       .def("run", &BoundProgram::run)
       .def("products", &BoundProgram::products)

@@ -14,8 +14,8 @@ LV_INLINE V clamp(V x, Scalar<V> reach) {
 }
 
 template <class T>
-void confine(const ConfineForward& p) {
-  const RowSums<T> penalty(p.penalty, p.z.numel(), 1.0 / p.z.size[0]);
+void confine(const ConfineForward& p, Index batch) {
+  const RowSums<T> penalty(p.penalty, p.z.numel(), 1.0 / batch);
   Tile<T> z{View(p.z)}, near{View(p.near)};
   penalty.accumulate(Team{}, [&](Index start, Index n, T* squares) {
     const T* from = z.read(start, n);
@@ -51,11 +51,11 @@ void emphasize(const ConfineForward& p) {
 }
 
 template <class T>
-void backward(const ConfineBackward& p) {
+void backward(const ConfineBackward& p, Index batch) {
   Tile<T> z{View(p.z)}, grad_near{View(p.grad_near)}, grad_z{View(p.grad_z)};
   T pull = 0;
   if (p.grad_penalty) read(View(p.grad_penalty), 0, 1, &pull);
-  pull *= T(2.0 / p.z.size[0]);
+  pull *= T(2.0 / batch);
   for_tiles(Team{}, p.z.numel(), [&](Index start, Index n) {
     const T *from = z.read(start, n), *upstream = grad_near.read(start, n);
     T* to = grad_z.open(start, n);
@@ -69,13 +69,16 @@ void backward(const ConfineBackward& p) {
 
 }  // namespace
 
-void launch(const ConfineForward& p, int) {
-  (p.z.is_double() ? confine<double> : confine<float>)(p);
+void launch(const ConfineForward& p, const Slice& slice) {
+  (p.z.is_double() ? confine<double> : confine<float>)(p, slice.batch);
   (p.z.is_double() ? emphasize<double> : emphasize<float>)(p);
 }
 
-void launch(const ConfineBackward& p, int) {
-  (p.z.is_double() ? backward<double> : backward<float>)(p);
+void launch(const ConfineBackward& p, const Slice& slice) {
+  (p.z.is_double() ? backward<double> : backward<float>)(p, slice.batch);
 }
+
+void launch(const ConfineForward& p, int) { launch(p, Slice{0, p.z.size[0]}); }
+void launch(const ConfineBackward& p, int) { launch(p, Slice{0, p.z.size[0]}); }
 
 }  // namespace lv

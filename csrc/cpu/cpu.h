@@ -31,6 +31,16 @@ void launch(const ConfineBackward&, int threads);
 void launch(const Gather&, int threads);
 void launch(const Shuffle&, int threads);
 
+// Some rows of a batch, to which a kernel's tensors have been cut.
+struct Slice {
+  Index first_row, batch;
+};
+// The kernels whose results depend on where the rows are, or on how many there are in all. They run
+// on the calling thread.
+void launch(const ReparameterizeKlForward&, const Slice&);
+void launch(const ConfineForward&, const Slice&);
+void launch(const ConfineBackward&, const Slice&);
+
 // One in a forked process, and otherwise `threads`.
 int usable_threads(int threads);
 

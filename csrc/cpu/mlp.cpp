@@ -1,8 +1,9 @@
 // G independent MLPs on one input: the classifier heads, and with G = 1 an encoder or decoder.
+#include <optional>
 #include <stdexcept>
 
+#include "cpu/batch_panels.h"
 #include "cpu/cpu.h"
-#include "cpu/schedule.h"
 #include "cpu/tiles.h"
 
 namespace lv {
@@ -105,6 +106,23 @@ class Merged {
   std::vector<T> values_;
 };
 
+// `saved` holds either Item::hidden or, if it has no room for that, Item::kept (saved.h).
+template <class T>
+struct Saved {
+  Saved(const Tensor& saved, const Layers<T>& net, Index rows) : blocks(ceil_div(rows, kBlock)) {
+    const bool has_room = saved.numel() >= net.groups * blocks * net.hidden_lines * kBlock;
+    (has_room ? hidden : kept) = saved.as<T>();
+    step = (has_room ? net.hidden_lines : net.kept_lines) * kBlock;
+  }
+  // Null if `panels` is.
+  T* at(T* panels, Index group, Index block) const {
+    return panels ? panels + (group * blocks + block) * step : nullptr;
+  }
+
+  T *hidden = nullptr, *kept = nullptr;
+  Index blocks, step;
+};
+
 template <class T>
 void forward(const MlpForward& p, int threads) {
   if (Merged<T>::suits(p.in)) return forward<T>({Merged<T>(p.in).in, p.out, p.saved}, threads);
@@ -114,7 +132,8 @@ void forward(const MlpForward& p, int threads) {
   const int last = net.depth() - 1;
   const Index width = net.layers[last].out, inputs = net.input_lines;
   const Rows<T> out(View(p.out), net.groups * width);
-  const Index step = (inputs + net.delta_lines + (p.saved ? 0 : net.hidden_lines)) * kBlock;
+  const Saved<T> saved(p.saved, net, p.in.x.size[0]);
+  const Index step = (inputs + net.delta_lines + (saved.hidden ? 0 : net.hidden_lines)) * kBlock;
   T* const scratch = static_cast<T*>(workspace(sizeof(T) * step * schedule.slots()));
   prefer_huge_pages(p.out);
   prefer_huge_pages(p.saved);
@@ -123,10 +142,10 @@ void forward(const MlpForward& p, int threads) {
     schedule.stages(team, items, last + 2, [&](Index i, Index slot, int stage, Part part) {
       const Index group = i % net.groups, block = i / net.groups;
       T *own = scratch + slot * step, *deltas = own + inputs * kBlock;
-      T* hidden = p.saved ? p.saved.as<T>() +
-                                (group * schedule.blocks() + block) * net.hidden_lines * kBlock
-                          : deltas + net.delta_lines * kBlock;
-      const Item<T> item{group, block, schedule.rows(block), own, deltas, hidden, nullptr, nullptr};
+      T* hidden =
+          saved.hidden ? saved.at(saved.hidden, group, block) : deltas + net.delta_lines * kBlock;
+      Item<T> item{group, block, schedule.rows(block), own, deltas, hidden, nullptr, nullptr};
+      item.kept = saved.at(saved.kept, group, block);
       if (stage == 0) return input.read(item, part);
       const Range lines = part.of(net.layers[stage - 1].out);
       net.forward(item, stage - 1, lines);
@@ -143,16 +162,25 @@ class BackwardJob : public Input<T> {
   static constexpr int stages = 1;
   static constexpr Index lines = 0;
 
-  BackwardJob(const MlpBackward& p, const Layers<T>& net)
+  // With `has_input`, the items' input panels are filled already.
+  BackwardJob(const MlpBackward& p, const Layers<T>& net, bool has_input = false)
       : Input<T>(p.in),
+        saved(p.saved, net, p.in.x.size[0]),
         net_(net),
+        needs_input_(net.layers[0].grad_weight && !has_input),
         grad_out_(View(p.grad_out), net.groups * net.layers.back().out),
         grad_x_(View(p.grad_x), p.in.x.size[1]) {}
 
-  void prepare(Index, T*) const {}
+  const Saved<T> saved;
+
+  void prepare(Range, T*) const {}
   void start(const Item<T>& item, int, Part part) const {
-    if (net_.layers[0].grad_weight) this->read(item, part);
+    if (needs_input_) this->read(item, part);
     const int last = net_.depth() - 1;
+    for (int l = 0; saved.kept && l <= last; ++l) {
+      net_.restore(item, saved.at(saved.kept, item.group, item.block), l,
+                   part.of(net_.layers[l].out, kLanes<T>));
+    }
     const Index width = net_.layers[last].out, column = item.group * width;
     const Range mine = part.of(width, kLanes<T>);
     grad_out_.read(item.rows, {column + mine.begin, column + mine.end},
@@ -165,8 +193,19 @@ class BackwardJob : public Input<T> {
 
  private:
   const Layers<T>& net_;
+  const bool needs_input_;
   const Rows<T> grad_out_, grad_x_;
 };
+
+// An update reads its schedule now.
+template <class T>
+void set_gradients(Layers<T>& net, const MlpBackward& p, const Adam* update) {
+  for (int l = 0; l < net.depth(); ++l) {
+    net.layers[l].grad_weight = p.grad_weights[l].as<T>();
+    net.layers[l].grad_bias = p.grad_biases[l].as<T>();
+    if (update) net.layers[l].update = AdamUpdate<T>(*update, l);
+  }
+}
 
 template <class T>
 void backward(const MlpBackward& p, const Adam* update, int threads) {
@@ -180,18 +219,71 @@ void backward(const MlpBackward& p, const Adam* update, int threads) {
   if (!p.saved && net.hidden_lines > 0 && p.in.x.size[0] > 0) {
     throw std::invalid_argument("mlp_backward: saved must be given on the CPU");
   }
-  for (int l = 0; l < net.depth(); ++l) {
-    net.layers[l].grad_weight = p.grad_weights[l].as<T>();
-    net.layers[l].grad_bias = p.grad_biases[l].as<T>();
-    if (update) net.layers[l].update = AdamUpdate<T>(*update, l);
-  }
+  set_gradients(net, p, update);
   prefer_huge_pages(p.grad_x);
   const Schedule<T> schedule(net, p.in.x.size[0], threads, 2);
   BackwardJob<T> job(p, net);
-  schedule.backward(job, p.saved.as<T>(), p.grad_x ? p.in.x.size[1] : 0);
+  schedule.backward(job, job.saved.hidden, p.grad_x ? p.in.x.size[1] : 0);
+}
+
+template <class T>
+class PhasedMlp : public PhasedNetwork {
+ public:
+  explicit PhasedMlp(const MlpForward& p)
+      : forward_(p),
+        net_(p.in.network, true, lookup_for(p.in)),
+        panels_(net_, p.in.x.size[0], p.saved.as<T>(), p.in.x.size[1], 0),
+        input_(p.in),
+        out_(View(p.out), net_.layers.back().out) {}
+
+  bool take_backward(const Kernel& kernel, const Adam* update) override {
+    const auto* const p = std::get_if<MlpBackward>(&kernel);
+    if (!p || backward_ || p->saved.data != forward_.saved.data ||
+        p->in.x.data != forward_.in.x.data ||
+        p->in.network.weights[0].data != forward_.in.network.weights[0].data) {
+      return false;
+    }
+    backward_ = p, update_ = update, job_.emplace(*p, net_, true);
+    return true;
+  }
+  double nanoseconds() const override { return panels_.nanoseconds(); }
+
+  void begin_step() override {
+    if (backward_) set_gradients(net_, *backward_, update_);
+  }
+  void forward(Range rows) override {
+    const Item<T> item = panels_.item(0, rows);
+    input_.read(item, Part{});
+    for (int l = 0; l < net_.depth(); ++l) net_.forward(item, l, {0, net_.layers[l].out});
+    out_.write(rows, {0, net_.layers.back().out}, net_.output(item, net_.depth() - 1));
+  }
+  void backward(Range rows) override { panels_.backward(*job_, rows, bool(backward_->grad_x)); }
+  void sum_gradients(Team team) override { panels_.sum_gradients(team); }
+
+ private:
+  const MlpForward& forward_;
+  const MlpBackward* backward_ = nullptr;
+  const Adam* update_ = nullptr;
+  Layers<T> net_;
+  const BatchPanels<T> panels_;
+  const Input<T> input_;
+  const Rows<T> out_;
+  std::optional<BackwardJob<T>> job_;
+};
+
+template <class T>
+std::unique_ptr<PhasedNetwork> phased(const MlpForward& p) {
+  if (p.in.network.weights[0].ndim > 2 || p.in.mask || !is_read_in_place<T>(p.in.network))
+    return nullptr;
+  if (Saved<T>(p.saved, Layers<T>(p.in.network, true), p.in.x.size[0]).kept) return nullptr;
+  return std::make_unique<PhasedMlp<T>>(p);
 }
 
 }  // namespace
+
+std::unique_ptr<PhasedNetwork> phased_network(const MlpForward& p) {
+  return (p.in.x.is_double() ? phased<double> : phased<float>)(p);
+}
 
 void launch(const MlpForward& p, int threads) {
   (p.in.x.is_double() ? forward<double> : forward<float>)(p, threads);

@@ -23,7 +23,8 @@ struct Item {
   Index group, block;
   Range rows;
   T *input, *deltas, *hidden, *grad_input;
-  T* shared;  // the block's own, for all groups
+  T* shared;          // the block's own, for all groups
+  T* kept = nullptr;  // if set, forward leaves the activations' inputs there, laid out as deltas
 };
 
 // Where a chunk's parameter gradients go: to a copy of them all or, if null, to the real ones.
@@ -72,7 +73,7 @@ class Layers {
       if (const Index arrays = saved_arrays(net.activations, l)) {
         layer.value = layer.memo = hidden_lines;
         if (differentiable) layer.memo += (arrays - 1) * layer.out;
-        hidden_lines = layer.memo + layer.out;
+        hidden_lines = layer.memo + layer.out, kept_lines += layer.out;
       }
       if (differentiable || last) delta_lines += layer.out;
       products += (layer.multiplied + (l == 0) * kLookupCost * lookup.lines) * layer.out;
@@ -109,11 +110,22 @@ class Layers {
       for (Index line = layer.multiplied; l == 0 && line < input_lines; ++line) {
         add_columns(p.a, layer.in, item.input + line * kBlock, rows, done, out);
       }
+      if (item.kept && layer.value >= 0)
+        copy_lines(out, item.kept + layer.delta * kBlock, done, rows);
       apply_activation(item, l, done);
     };
-    if (rows * 4 > kLanes<T> || layer.multiplied < 32) return multiply_then(p, lines, finish);
+    // The block's rows decide, so that it does not matter how threads share them.
+    const bool has_vectors = (item.rows.end - item.block * kBlock) * 4 > kLanes<T>;
+    if (has_vectors || layer.multiplied < 32) return multiply_then(p, lines, finish);
     for (Index r = 0; r < rows; ++r) multiply_column(p, lines, r);
     finish(lines);
+  }
+
+  // Fills lines of a layer's part of Item::hidden from what `forward` has kept.
+  void restore(const Item<T>& item, const T* kept, int l, Range lines) const {
+    if (layers[l].value < 0) return;
+    copy_lines(kept + layers[l].delta * kBlock, output(item, l), lines, item.rows.size());
+    apply_activation(item, l, lines);
   }
 
   // Lines of the gradient of layer l's input: delta[l - 1], or Item::grad_input for l = 0.
@@ -202,13 +214,17 @@ class Layers {
 
   const Index groups, input_lines;
   std::vector<Layer> layers;
-  Index hidden_lines = 0, delta_lines = 0, widest = 0, parameters = 0;
+  Index hidden_lines = 0, kept_lines = 0, delta_lines = 0, widest = 0, parameters = 0;
   Index products = 0;  // multiplications for one row of one group
 
  private:
   std::pair<T*, T*> gradients(const Layer& layer, T* copy) const {
     if (!copy) return {layer.grad_weight, layer.grad_bias};
     return {copy + layer.offset, copy + layer.offset + groups * layer.out * layer.in};
+  }
+
+  static void copy_lines(const T* from, T* to, Range lines, Index rows) {
+    for_panel<T>(lines, rows, [=](Index i) LV_LAMBDA { store(to + i, load(from + i)); });
   }
 
   const T* weight(const Item<T>& item, int l) const {

@@ -1,4 +1,4 @@
-// A step on the CPU: its kernels in order, with Adam folded into the networks' backward passes.
+// A step on the CPU: its kernels in phases, with Adam folded into the networks' backward passes.
 #include "program.h"
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 
 #include "cpu/cpu.h"
 #include "cpu/pace.h"
+#include "cpu/phases.h"
 
 namespace lv {
 namespace {
@@ -54,35 +55,46 @@ std::optional<Adam> take_updates(const MlpBackward& backward, Adam& rest) {
 
 Index bytes_of(const Tensor& slot) { return slot.numel() * item_size(slot.dtype); }
 
+// The batch, if the step gains from phases, and otherwise 0. Threads do better to split a wide
+// layer or a short batch by features, and a long batch by blocks that stay in one cache.
+Index batch_for_phases(const Step& step) {
+  constexpr Index kFewestRows = 64, kMostRows = 256, kMostWeights = 300'000;
+  Index weights = 0;
+  for (const Kernel& kernel : step.kernels) {
+    const Tensors* layers = nullptr;
+    if (const auto* p = std::get_if<MlpForward>(&kernel)) layers = &p->in.network.weights;
+    if (const auto* p = std::get_if<GuidanceLossForward>(&kernel)) layers = &p->adversary.weights;
+    for (std::size_t l = 0; layers && l < layers->size(); ++l) weights += (*layers)[l].numel();
+  }
+  const Index batch = step.batch();
+  return batch >= kFewestRows && batch <= kMostRows && weights <= kMostWeights ? batch : 0;
+}
+
 class CpuProgram : public Program {
  public:
-  explicit CpuProgram(Step step) : step_(std::move(step)) {
-    Adam& update = step_.update();
-    for (const Kernel& kernel : step_.kernels) {
-      const auto* backward = std::get_if<MlpBackward>(&kernel);
-      folded_.push_back(backward ? take_updates(*backward, update) : std::nullopt);
+  explicit CpuProgram(Step step) : step_(std::move(step)), phases_(batch_for_phases(step_)) {
+    for (std::size_t i = 0; i + 1 < step_.kernels.size(); ++i) {
+      const auto* backward = std::get_if<MlpBackward>(&step_.kernels[i]);
+      const auto& update =
+          folded_.emplace_back(backward ? take_updates(*backward, step_.update()) : std::nullopt);
+      phases_.add(step_.kernels[i], update ? &*update : nullptr);
     }
   }
 
   void begin(const Place&) override { row_ = 0; }
 
-  void run(Index steps, const Place& place, const Multiply&) override {
+  void run(Index steps, const Place& place, const Callbacks& callbacks) override {
     using Clock = std::chrono::steady_clock;
     if (steps > step_.rows - row_) throw std::out_of_range("the tables have too few rows");
-    Place paced;
     for (const Index end = row_ + steps; row_ < end; ++row_) {
       for (const auto& [table, slot] : step_.inputs) {
         std::memcpy(slot.data, table.as<char>() + row_ * bytes_of(slot), bytes_of(slot));
       }
-      paced.threads = pace_.threads(usable_threads(place.threads));
+      const int threads = pace_.threads(usable_threads(place.threads));
       const auto start = Clock::now();
-      for (std::size_t i = 0; i < step_.kernels.size(); ++i) {
-        if (folded_[i]) {
-          launch(std::get<MlpBackward>(step_.kernels[i]), *folded_[i], paced.threads);
-        } else {
-          lv::run(step_.kernels[i], paced);
-        }
-      }
+      phases_.run(threads);
+      if (step_.shared_gradients) callbacks.all_reduce();
+      launch(step_.update(), threads);
       pace_.record(std::chrono::duration<double>(Clock::now() - start).count());
       for (const auto& [table, slot] : step_.outputs) {
         std::memcpy(table.as<char>() + row_ * bytes_of(slot), slot.data, bytes_of(slot));
@@ -91,17 +103,16 @@ class CpuProgram : public Program {
   }
 
   std::vector<std::vector<std::string>> describe() const override {
-    std::vector<std::vector<std::string>> launches;
-    for (std::size_t i = 0; i < step_.kernels.size(); ++i) {
-      launches.push_back({std::visit([](const auto& p) { return p.kName; }, step_.kernels[i])});
-      if (folded_[i]) launches.back().push_back("adam");
-    }
+    std::vector<std::vector<std::string>> launches = phases_.describe();
+    if (step_.shared_gradients) launches.push_back({"all_reduce"});
+    launches.push_back({Adam::kName});
     return launches;
   }
 
  private:
   Step step_;
-  std::vector<std::optional<Adam>> folded_;  // for each kernel, the update that it does as well
+  std::deque<std::optional<Adam>> folded_;  // for each kernel, the update that it does as well
+  Phases phases_;
   Pace pace_;
   Index row_ = 0;
 };

@@ -14,8 +14,10 @@ namespace {
 template <class T>
 class Inputs {
  public:
-  explicit Inputs(const Posterior& p)
+  // The noise starts at element `first` of its stream.
+  explicit Inputs(const Posterior& p, Index first = 0)
       : bounds{p.clamped, T(p.low), T(p.high)},
+        first_(first),
         total_(p.mu.numel()),
         mu_(View(p.mu)),
         logvar_(View(p.logvar)),
@@ -42,26 +44,26 @@ class Inputs {
   }
 
   const T* eps(Index draw, Index start, Index n) {
-    return eps_ ? eps_.read(draw * total_ + start, n) : noise_.read(draw, start, n);
+    return eps_ ? eps_.read(draw * total_ + start, n) : noise_.read(draw, first_ + start, n);
   }
 
   const Bounds<T> bounds;
   const T *mu = nullptr, *logvar = nullptr;
 
  private:
-  const Index total_;
+  const Index first_, total_;
   Tile<T> mu_, logvar_, prior_mu_, prior_logvar_, eps_;
   Noise<T> noise_;
 };
 
 template <class T>
-void forward(const ReparameterizeKlForward& p, int threads) {
+void forward(const ReparameterizeKlForward& p, Index first, int threads) {
   const Index total = p.in.mu.numel(), samples = total ? p.z.numel() / total : 0;
   const Index kept = p.saved.numel();
   const RowSums<T> kl(p.kl, total, p.in.scale);
   prefer_huge_pages(p.z);
   parallel(team_size(threads, 0.7 * p.z.numel()), [&](Team team) {
-    Inputs<T> in(p.in);
+    Inputs<T> in(p.in, first);
     Tile<T> z(View(p.z));
     alignas(64) T sigma[kTile];
     kl.accumulate(team, [&](Index start, Index n, T* values) {
@@ -140,7 +142,12 @@ void backward(const ReparameterizeKlBackward& p, int threads) {
 }  // namespace
 
 void launch(const ReparameterizeKlForward& p, int threads) {
-  (p.in.mu.is_double() ? forward<double> : forward<float>)(p, threads);
+  (p.in.mu.is_double() ? forward<double> : forward<float>)(p, 0, threads);
+}
+
+void launch(const ReparameterizeKlForward& p, const Slice& slice) {
+  const Index first = slice.first_row * (p.in.mu.numel() / p.in.mu.size[0]);
+  (p.in.mu.is_double() ? forward<double> : forward<float>)(p, first, 1);
 }
 
 void launch(const ReparameterizeKlBackward& p, int threads) {

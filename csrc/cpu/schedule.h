@@ -55,7 +55,7 @@ class Schedule {
   }
 
   // The backward pass, a wave of chunks at a time. For each block it calls
-  //   job.prepare(block, shared)  to fill the job.lines lines that all groups share, if any
+  //   job.prepare(rows, shared)  to fill the job.lines lines that all groups share, if any
   //   job.start(item, stage, part)  for stage < job.stages, to fill Item::input and the last delta
   //   job.finish(item, lines)  with the input's gradient, summed over the groups, in that item
   // `saved` holds Item::hidden for each group and block; if null, job.start computes it.
@@ -125,7 +125,7 @@ class Schedule {
         if (job.lines > 0) {
           const Range mine = crew.share(blocks.size());
           for (Index b = blocks.begin + mine.begin; b < blocks.begin + mine.end; ++b) {
-            job.prepare(b, item(0, b).shared);
+            job.prepare(rows(b), item(0, b).shared);
           }
           crew.sync();
         }
@@ -153,32 +153,10 @@ class Schedule {
     });
   }
 
- private:
-  static constexpr Index kFewItems = 4, kStrip = 16;
-
+  // An estimate of one group's forward pass on one thread.
   double nanoseconds(Index rows) const {
     return double(std::max<Index>(rows, 8)) * (net_.products + 24 * net_.hidden_lines) * sizeof(T) /
            (7.0 * kVectorBytes);
-  }
-  Range chunk(Index i) const { return share(blocks_, i, chunks_); }
-  Index copy_size() const { return round_up(net_.parameters, kBlock); }
-
-  // A power of two. Each further segment takes a copy of the gradients, so there are few enough
-  // that the copies cost little beside the products, and less memory than the deltas would.
-  Index count_segments() const {
-    const Index room = rows_ * net_.delta_lines * net_.groups / 2;
-    Index n = 1;
-    while (n < 16 && 2 * n * n <= ceil_div(blocks_, kChunk) &&
-           (2 * n - 1) * net_.parameters <= room)
-      n *= 2;
-    return n;
-  }
-
-  void clear_gradients() const {
-    for (const auto& layer : net_.layers) {
-      if (layer.grad_weight) std::fill_n(layer.grad_weight, net_.groups * layer.out * layer.in, 0);
-      if (layer.grad_bias) std::fill_n(layer.grad_bias, net_.groups * layer.out, 0);
-    }
   }
 
   // `total` is group 0's own panel.
@@ -230,6 +208,30 @@ class Schedule {
           net_.accumulate(items, blocks.size(), step, l, column, lines, {copy, c % each > 0});
         }
       });
+    }
+  }
+
+ private:
+  static constexpr Index kFewItems = 4, kStrip = 16;
+
+  Range chunk(Index i) const { return share(blocks_, i, chunks_); }
+  Index copy_size() const { return round_up(net_.parameters, kBlock); }
+
+  // A power of two. Each further segment takes a copy of the gradients, so there are few enough
+  // that the copies cost little beside the products, and less memory than the deltas would.
+  Index count_segments() const {
+    const Index room = rows_ * net_.delta_lines * net_.groups / 2;
+    Index n = 1;
+    while (n < 16 && 2 * n * n <= ceil_div(blocks_, kChunk) &&
+           (2 * n - 1) * net_.parameters <= room)
+      n *= 2;
+    return n;
+  }
+
+  void clear_gradients() const {
+    for (const auto& layer : net_.layers) {
+      if (layer.grad_weight) std::fill_n(layer.grad_weight, net_.groups * layer.out * layer.in, 0);
+      if (layer.grad_bias) std::fill_n(layer.grad_bias, net_.groups * layer.out, 0);
     }
   }
 

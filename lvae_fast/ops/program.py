@@ -50,6 +50,8 @@ class Program:
         outputs: after each step, each slot's value goes to the next row of its table.
         state: what else the step writes that outlives it. On a GPU, any other tensor of the
             launches, a slot too, may never be written.
+        shared_gradients: a buffer, and the function that sums it over several processes. That is
+            called in each step, after the launches and before the update.
         reduced_precision: lets products use TF32 on a GPU, whatever torch's own setting is.
 
     Raises:
@@ -66,25 +68,30 @@ class Program:
         inputs: Sequence[Link] = (),
         outputs: Sequence[Link] = (),
         state: Sequence[Tensor] = (),
+        shared_gradients: tuple[Tensor, Callable[[], None]] | None = None,
         reduced_precision: bool = False,
     ) -> None:
         launches = [*launches, adam_launch(updates, schedule)]
         self._like, self._allow_tf32 = like.detach(), reduced_precision or allows_tf32()
-        self._kept = launches, inputs, outputs, state  # the back end holds only their addresses
+        shared, self._all_reduce = shared_gradients or (None, None)
+        self._kept = launches, inputs, outputs, state, shared  # the back end holds only addresses
 
         def compiled(kernels: Any, place: Any) -> Any:
             step = kernels.Step()
             for launch in launches:
                 launch(kernels, step)
             try:
-                return kernels.Program(place, step, inputs, outputs, state, self._allow_tf32)
+                return kernels.Program(
+                    place, step, inputs, outputs, state, shared, self._allow_tf32
+                )
             except kernels.Unsupported as error:
                 raise Unrecordable(str(error)) from None
 
         self._native = native.call(like, compiled)
         self._products = [[*map(torch.from_dlpack, each)] for each in self._native.products()]
         many = len(self.describe()) > _FEW_LAUNCHES or bool(self._products)
-        self._uses_graphs, self._has_run = many and native.is_gpu(like), False
+        # Not every library for several processes can be captured.
+        self._uses_graphs, self._has_run = many and native.is_gpu(like) and shared is None, False
         self._graphs: dict[tuple[bool, int], Callable[[], None]] = {}
 
     def run(self, steps: int) -> None:
@@ -107,7 +114,7 @@ class Program:
         def launch(kernels: Any, place: Any) -> None:
             if begin:
                 self._native.begin(place)
-            self._native.run(place, steps, self._multiply)
+            self._native.run(place, steps, self._multiply, self._all_reduce)
 
         native.call(self._like, launch)
 

@@ -68,7 +68,7 @@ class Batchwise:
         for target, column in zip(step.data, batch, strict=True):
             if target is not None and column is not None:
                 graphs.copy_into(target, column)
-        step.run(beta, rates)
+        step.run(beta, rates, weight=weight)
         return step.first_metrics.clone()
 
     @torch.inference_mode(False)

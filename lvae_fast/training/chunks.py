@@ -41,7 +41,7 @@ class ChunkRunner:
         if (paths := self.batchwise.refresh()) is self._paths:
             return None
         self._paths, self.chunk_steps = paths, _SHORT
-        self._replayed: dict[int, ReplayedStep] = {}
+        self._replayed: dict[int, ReplayedStep] = {}  # by the rows of all the processes
         self._eager: EagerStep | None = None
         if isinstance(self.source, Shuffled) and not paths.only_eager:
             self._make_steps(paths, self.source)
@@ -52,10 +52,14 @@ class ChunkRunner:
         metrics: list[Tensor] = []
         sizes: list[int] = []
         if self._replayed:
-            for rows in self._locate(chunk.rows):
+            shares = [self.source.world.batch_share(table.shape[1]) for table in chunk.rows]
+            tables = [table[:, mine] for table, (mine, _) in zip(chunk.rows, shares, strict=True)]
+            for whole, rows, (_, weight) in zip(
+                chunk.rows, self._locate(tables), shares, strict=True
+            ):
                 (count, size), first = rows.shape, len(sizes)
-                step = self._replayed[size]
-                step.run(beta, schedule[first : first + count], rows)
+                step = self._replayed[whole.shape[1]]
+                step.run(beta, schedule[first : first + count], rows, weight)
                 metrics.append(step.metrics[:, :count])
                 sizes += [size] * count
                 self.counts[step.path] += count
@@ -77,7 +81,8 @@ class ChunkRunner:
             staging = Staging(source, paths.model.anchor, most)
             data, locate, most = staging.data, staging.fill, staging.steps
         for size, count in counts.items():
-            step = paths.step(data, size, min(count, most))
+            mine, _ = source.world.batch_share(size)
+            step = paths.step(data, mine.stop - mine.start, min(count, most))
             if isinstance(step, EagerStep):
                 self._replayed, self._eager = {}, step
                 return

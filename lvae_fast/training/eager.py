@@ -35,7 +35,10 @@ class EagerStep(Step):
         if self.seed is not None:
             self.tables.draw_seeds(1, self.objective.generator)
         self.tables.fill(1, beta, self.optimizer.schedule(rates))
-        self.weight = weight
+        if self.shared is None:
+            self.weight = weight
+        else:
+            self.shared.set_weight(weight)
         metrics = self.train(batch.to(self.device), beta, self.seed, self.schedule)
         self.optimizer.count(self.made, 1)
         return torch.stack([metric.detach() for metric in metrics])

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ..data.loaders import own_generators
 from ..models.files import PathLike
@@ -103,7 +102,7 @@ def fit(
         stack.enter_context(mode(model, training=True))
         stack.enter_context(undone_unless_trained(model))
 
-        move = fast and world.size == 1
+        move = fast and (world.size == 1 or not model.own_networks)
         given = x, y, mask, size_factor
         intake = Intake(model, given, validation, batch_size, world, move, saver is not None)
         data, held_out, found = intake.training, intake.held_out, intake.survey
@@ -121,9 +120,7 @@ def fit(
         if resumed is None:
             found.set_statistics()
         run = resumed or run
-        if world.size > 1 and setup.module is model:
-            setup = setup._replace(module=DistributedDataParallel(model))
-        loop = Epochs(setup, data, run, (epochs * found.steps, lr, decay))
+        loop = Epochs(setup.shared_by(world), data, run, (epochs * found.steps, lr, decay))
         stack.callback(loop.keep_finite)
 
         bar = None

@@ -10,6 +10,7 @@ from ..models.core import Autoencoder
 from ..ops import checks
 from ..ops.adam import Update, schedule_row
 from ..reference.common import precision
+from .world import World
 
 
 class State(NamedTuple):
@@ -23,11 +24,15 @@ class State(NamedTuple):
 
 
 class Optimizer:
-    """`updates` has one for each parameter that learns, which stands in for its own gradient."""
+    """`updates` has one for each parameter that learns, which stands in for its own gradient.
+
+    If `world` is set, each step averages its gradients over those processes.
+    """
 
     def __init__(self, model: Autoencoder) -> None:
         self.model, self.state = model, State({}, {})
         self.updates: list[Update] = []
+        self.world: World | None = None
         self._names: list[str] = []  # of the parameter in each row of the schedule
 
     def refresh(self) -> None:

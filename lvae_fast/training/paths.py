@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..data import Data
 from ..layers import ReparameterizeKL
@@ -20,6 +21,7 @@ from .recorded import RecordedStep
 from .seeds import may_draw
 from .step import ReplayedStep
 from .tables import Tables
+from .world import World
 
 _RECORDABLE: set[Any] = OUR_MODULES - {ReparameterizeKL}
 _RECORDABLE |= {nn.Linear, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid}
@@ -48,6 +50,21 @@ class Setup(NamedTuple):
         if capture and not fast:
             raise ValueError("capture=True needs fast=True, because fast=False runs eagerly")
         return Setup(module, objective, Optimizer(objective.model), fast, capture)
+
+    def shared_by(self, world: World) -> "Setup":
+        """For several processes, which then all have rank 0's weights.
+
+        A model that can be recorded stays on that path, and any other gets DistributedDataParallel.
+        """
+        model = self.objective.model
+        if world.size == 1 or self.module is not model:
+            return self
+        paths = Paths(self)
+        if any(world.gather(paths.not_recorded or paths.only_eager)):
+            return self._replace(module=DistributedDataParallel(model))
+        world.copy_model(model)
+        self.optimizer.world = world
+        return self
 
 
 class Paths:
@@ -135,13 +152,13 @@ class Paths:
             return "the data needs float64 for its large offset, and the model is narrower"
         if not all(t.is_contiguous() for t in self._tensors):
             return "a parameter or buffer is not contiguous"
-        if self.setup.objective.autocast and not self.on_gpu:
-            return "autocast is on, and the model is not on a GPU"
         return None
 
     def _against_capturing(self, not_recorded: str) -> str | None:
         if not self.on_gpu:
             return not_recorded
+        if self.setup.optimizer.world is not None:
+            return f"{not_recorded}, and several processes train together"
         if self.setup.capture is False:
             return f"{not_recorded}, and capture=False was given"
         if not self.setup.capture and (doubt := self._doubt()):

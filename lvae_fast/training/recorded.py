@@ -36,6 +36,7 @@ class RecordedStep(ReplayedStep):
             inputs=self.inputs,
             outputs=outputs,
             state=list(model.buffers()),
+            shared_gradients=self.shared and (self.shared.buffer, self.shared.all_reduce),
             reduced_precision=objective.autocast is not None,
         )
 

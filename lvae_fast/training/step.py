@@ -12,6 +12,7 @@ from ..ops.adam import Update, adam
 from ..ops.program import Link
 from .objective import Objective
 from .optimizer import Optimizer
+from .shared_gradients import SharedGradients
 from .tables import Tables
 
 
@@ -35,13 +36,18 @@ class Step:
         self.made: list[Update] = []  # the updates whose parameters got a gradient
         self.parameters: list[Tensor] = [update.parameter for update in self.updates]
         self.module: Any = objective.model
+        self.shared = optimizer.world and SharedGradients(self.updates, optimizer.world)
 
     def train(
         self, batch: Data, beta: float | Tensor, seed: Tensor | None, schedule: Tensor
     ) -> list[Tensor]:
         """Returns the metrics, from before the update."""
         metrics = self.objective(self.module, batch, beta, seed)
-        pairs = zip(self.updates, self.gradients(metrics[0]), strict=True)
+        if self.shared is None:
+            grads = self.gradients(metrics[0])
+        else:
+            grads = self.shared.collect(self.gradients(metrics[0] * self.shared.factor))
+        pairs = zip(self.updates, grads, strict=True)
         updates = [Update(u.parameter, grad, *u[2:]) for u, grad in pairs if grad is not None]
         self.update(updates, schedule)
         self.made = [self.updates[update.row] for update in updates]  # without their gradients
@@ -51,6 +57,8 @@ class Step:
         return torch.autograd.grad(loss, self.parameters, allow_unused=True)
 
     def update(self, updates: list[Update], schedule: Tensor) -> None:
+        if self.shared is not None:
+            self.shared.all_reduce()
         adam(updates, schedule)
 
 
@@ -79,8 +87,13 @@ class ReplayedStep(Step):
         pairs = zip(self.metrics.unbind(), metrics, strict=True)
         return [Link(table, metric.detach()) for table, metric in pairs]
 
-    def run(self, beta: float, rates: Any, rows: Tensor | None = None) -> None:
-        """Runs a step for each learning rate, and fills that many columns of `metrics`."""
+    def run(self, beta: float, rates: Any, rows: Tensor | None = None, weight: float = 1.0) -> None:
+        """Runs a step for each learning rate, and fills that many columns of `metrics`.
+
+        Among several processes, `weight` is this one's rows over the mean of all.
+        """
+        if self.shared is not None:
+            self.shared.set_weight(weight)
         steps = len(rates)
         self.tables.draw_seeds(steps, self.objective.generator)
         self.tables.fill(steps, beta, self.optimizer.schedule(rates), rows)

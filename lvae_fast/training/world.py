@@ -65,10 +65,29 @@ class World:
         first, *rest = self.gather(value)
         return sum(rest, first)
 
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Replaces the tensor with its sum over the processes."""
+        dist.all_reduce(tensor)
+
     def copy_buffers(self, model: torch.nn.Module) -> None:
         """Gives all processes rank 0's. A step leaves batch norm's different in each."""
         for buffer in model.buffers() if self.size > 1 else ():
             dist.broadcast(buffer, 0)
+
+    def copy_model(self, model: torch.nn.Module) -> None:
+        """Gives all processes rank 0's weights and buffers."""
+        forms = {n: (tuple(p.shape), p.dtype, p.requires_grad) for n, p in model.named_parameters()}
+        first, *others = self.gather(forms)
+        for rank, other in enumerate(others, 1):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    raise ValueError(
+                        f"the processes' models differ in the shape, dtype or requires_grad of "
+                        f"{name}: {first.get(name)} on rank 0, {other.get(name)} on rank {rank}"
+                    )
+        for parameter in model.parameters():
+            dist.broadcast(parameter.detach(), 0)
+        self.copy_buffers(model)
 
     def batch_share(self, n: int) -> tuple[slice, float]:
         """This process's rows of a batch, and their number over all processes' mean.

@@ -136,6 +136,20 @@ def test_one_network_agrees_with_the_reference(
     assert_agrees(call, [x, *parameters], layout, ulps=16)
 
 
+@pytest.mark.parametrize(("rows", "width", "count"), [(2700, 200, 2), (70, 4200, 3)])
+def test_large_activations_are_computed_again_from_their_inputs(cpu, threads, rows, width, count):
+    threads(count)
+    activations = ["silu", "tanh", "identity", "silu"]
+    inputs = [torch.randn(rows, 3), *(p[0] for p in heads(1, [3, width, 5, 4, 7]))]
+    both_arrays = -(-rows // 64) * 64 * (2 * width + 5 + 4 + 2 * 7)
+    assert native.cpu.mlp_saved(rows, 1, [width, 5, 4, 7], activations) < both_arrays
+    assert_agrees(lambda ops, x, *p: ops.mlp(x, *halves(p), activations), inputs, ulps=16)
+    inputs = [inputs[0], *heads(3, [3, width // 2, 2])]
+    assert_agrees(
+        lambda ops, z, *p: ops.head_logits(z, *halves(p), activation="silu"), inputs, ulps=16
+    )
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
 def test_gradcheck(device, activation):
     inputs = [

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import lvae_fast as lv
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from zoo import ROWS, ZOO, assert_same_weights, make
+from zoo import BUILT_IN, ROWS, ZOO, assert_same_weights, make
 
 
 def from_both(value):
@@ -80,6 +80,34 @@ def fit_agrees_everywhere_and_resumes(name):
     assert_same_weights(second.model, whole.model)
 
 
+def recorded_steps_agree_with_distributed_data_parallel(name):
+    """From different weights on each rank, on batches that split unevenly or not at all."""
+    specimens = make(name), make(name)
+    for specimen in specimens:
+        next(specimen.model.double().parameters()).data += dist.get_rank()
+    found, expected = (s.fit(batch_size=12, fast=s is specimens[0]) for s in specimens)
+    assert (found.path.kind, expected.path.kind) == ("recorded", "eager"), found.path
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+    assert_same_weights(specimens[0].model, specimens[1].model, 1e-9)
+
+
+def processes_may_take_different_paths():
+    """The shards are uneven, and after the first epoch a hook puts one rank on the eager path."""
+
+    def add_hook(epoch, _):
+        if dist.get_rank() == 1:
+            model.register_forward_hook(lambda *_: None)
+
+    x, models = torch.arange(69.0).sin().view(23, 3).double(), []
+    for fast in (True, False):
+        torch.manual_seed(0)
+        models.append(model := lv.VAE(3, 2, 4).double())
+        loader = DataLoader(x[15:] if dist.get_rank() else x[:15], 4)
+        history = lv.fit(model, loader, epochs=3, progress=False, fast=fast, callback=add_hook)
+        assert history.path.kind == ("recorded" if fast and not dist.get_rank() else "eager")
+    assert_same_weights(*models, 1e-9)
+
+
 def main():
     atexit.register(lambda: dist.is_initialized() or print("closed"))  # runs after fit's own
     fit_shards_the_rows_and_the_noise(lambda x: x)  # this also starts the process group
@@ -90,6 +118,11 @@ def main():
         print(name, flush=True)
         gradients_equal_those_of_the_joined_batch(name)
         fit_agrees_everywhere_and_resumes(name)
+    for name in BUILT_IN:
+        recorded_steps_agree_with_distributed_data_parallel(name)
+    processes_may_take_different_paths()
+    with pytest.raises(ValueError, match=r"models differ .* of encoder\.0\.weight"):
+        lv.fit(lv.VAE(3, 2, 4 + dist.get_rank()), torch.rand(9, 3), epochs=1)
 
     make("VAE").fit(checkpoint=f"from rank {dist.get_rank()}")
     assert Path("from rank 0").exists() and not Path("from rank 1").exists()

@@ -40,6 +40,10 @@ void Lowering::lower_step(const Step& step) {
               row.data = table.template as<char>(), row.table_pitch = slot.numel() * row.item();
               graph_.copy(graph_.flat(slot), row);
             }
+            if (const Tensor& shared = step.shared_gradients) {
+              const Access all = Access::of(shared);
+              graph_.add({JobKind::layer, Product{{}, {}, shared}, 1, 1, {all}, {all}});
+            }
           }
           lower(arguments);
         },

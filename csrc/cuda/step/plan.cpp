@@ -114,7 +114,8 @@ class Planner {
       std::map<Variant, std::vector<const Track*>> kernels;
       for (const Track* track : tracks) {
         if (const Product* product = nodes_[track->nodes[0]].as<Product>()) {
-          launches.emplace_back().product = *product, launches.back().jobs = {"cublas"};
+          launches.emplace_back().product = *product;
+          launches.back().jobs = {product->left ? "cublas" : "all_reduce"};
         } else {
           kernels[track->variant].push_back(track);
         }

@@ -7,7 +7,8 @@
 
 namespace lv::step {
 
-// A launch of one of the step's kernels, or else a product for cuBLAS.
+// A launch of one of the step's kernels, or else a product for cuBLAS. A product with no factors
+// stands for the sum of its `out` over the processes.
 struct PlannedLaunch {
   Variant variant = Variant::tiles;
   int blocks = 0, shared_bytes = 0;

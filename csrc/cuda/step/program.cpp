@@ -26,10 +26,7 @@ Scope scope_of(const Step& step) {
   scope.parameters = step.update().parameters, scope.state = step.state;
   scope.inputs = step.inputs, scope.table_rows = step.rows;
   for (const Link& link : step.outputs) scope.outputs.push_back(link.table);
-  for (const Kernel& kernel : step.kernels) {
-    const auto* latent = std::get_if<ReparameterizeKlForward>(&kernel);
-    if (latent && latent->in.mu.ndim > 0) scope.batch = latent->in.mu.size[0];
-  }
+  scope.batch = step.batch();
   return scope;
 }
 
@@ -64,13 +61,17 @@ class CudaProgram : public Program {
     for (const PlannedLaunch& launch : preamble_) start(launch, place, false);
   }
 
-  void run(Index steps, const Place& place, const Multiply& multiply) override {
+  void run(Index steps, const Place& place, const Callbacks& callbacks) override {
     set_device(place.device);
     bool follows_own_kernel = false;
     for (Index step = 0; step < steps; ++step) {
       std::size_t products = 0;
       for (const PlannedLaunch& launch : launches_) {
-        launch.product ? multiply(products++) : start(launch, place, follows_own_kernel);
+        if (!launch.product) {
+          start(launch, place, follows_own_kernel);
+        } else {
+          launch.product->left ? callbacks.multiply(products++) : callbacks.all_reduce();
+        }
         follows_own_kernel = !launch.product;
       }
     }
@@ -79,7 +80,7 @@ class CudaProgram : public Program {
   std::vector<Product> products() const override {
     std::vector<Product> found;
     for (const PlannedLaunch& launch : launches_) {
-      if (launch.product) found.push_back(*launch.product);
+      if (launch.product && launch.product->left) found.push_back(*launch.product);
     }
     return found;
   }
