@@ -29,6 +29,7 @@ class RecordedStep(ReplayedStep):
         model, self._recorder = objective.model, Recorder()
         with self._recorder, torch.autograd.set_multithreading_enabled(False):
             outputs = self.train_on_slots()
+        shared = self.shared
         self.program = Program(
             model.anchor,
             self._recorder.launches,
@@ -36,7 +37,7 @@ class RecordedStep(ReplayedStep):
             inputs=self.inputs,
             outputs=outputs,
             state=list(model.buffers()),
-            shared_gradients=self.shared and (self.shared.buffer, self.shared.all_reduce),
+            shared_gradients=None if shared is None else (shared.buffer, shared.all_reduce),
             reduced_precision=objective.autocast is not None,
         )
 

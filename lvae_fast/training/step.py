@@ -36,7 +36,8 @@ class Step:
         self.made: list[Update] = []  # the updates whose parameters got a gradient
         self.parameters: list[Tensor] = [update.parameter for update in self.updates]
         self.module: Any = objective.model
-        self.shared = optimizer.world and SharedGradients(self.updates, optimizer.world)
+        world = optimizer.world
+        self.shared = None if world is None else SharedGradients(self.updates, world)
 
     def train(
         self, batch: Data, beta: float | Tensor, seed: Tensor | None, schedule: Tensor
