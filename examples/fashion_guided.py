@@ -1,4 +1,4 @@
-"""Trains a Guided VAE on Fashion-MNIST with three attributes, and measures it on the test set."""
+"""Trains a Guided VAE on Fashion-MNIST as uint8, and measures its edits and leaks on test data."""
 
 import argparse
 from pathlib import Path
@@ -9,52 +9,56 @@ from torch import Tensor
 import lvae_fast as lv
 from lvae_fast import plots
 
-NAMES = ("footwear", "dimmed", "upside down")
-
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=20)
-parser.add_argument("--likelihood", default="bernoulli")
+parser.add_argument("--tint", action="store_true", help="make each image pure red or pure blue")
+parser.add_argument("--likelihood", help="in place of for_data's choice")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--device", default="cpu", help="where to train, such as cuda")
 parser.add_argument("--output", type=Path, default=Path("lvae-fast-output"))
 options = parser.parse_args()
 options.output.mkdir(parents=True, exist_ok=True)
+names = ["footwear", "dimmed", "upside down"] + ["red"] * options.tint
 
+
+def pictures(train: bool) -> tuple[Tensor, Tensor]:
+    images, classes = lv.datasets.fashion_mnist(train)
+    x, y = lv.datasets.fashion_attributes(images[:12000], classes[:12000], seed=int(not train))
+    if options.tint:
+        is_red = torch.rand(len(x), 1, generator=torch.Generator().manual_seed(5 + train)) < 0.5
+        x = x * torch.cat([is_red, torch.zeros_like(is_red), ~is_red], 1)[:, :, None, None]
+        y = torch.cat([y, is_red], 1)
+    return (255 * x).round().byte(), y
+
+
+(x, y), (test_x, test_y) = pictures(train=True), pictures(train=False)
 torch.manual_seed(options.seed)
-images, classes = lv.datasets.fashion_mnist()
-x, y = lv.datasets.fashion_attributes(images[:12000], classes[:12000])
-test_x, test_y = lv.datasets.fashion_attributes(*lv.datasets.fashion_mnist(train=False), seed=1)
-
-guided = lv.GuidedVAE((1, 28, 28), 16, n_attributes=3, likelihood=options.likelihood)
-plain = lv.VAE((1, 28, 28), 16, likelihood=options.likelihood)
-for model in (guided, plain):
-    history = lv.fit(model.to(options.device), x, y, epochs=options.epochs)
-    print(f"{type(model).__name__} on {options.device}, {history.path}")
-    model.cpu()
-report = lv.evaluate(guided, test_x, test_y)
-print(report)
-print(f"NLL {report.nll:.1f}, and {lv.evaluate(plain, test_x).nll:.1f} for a plain VAE")
+choices = {"likelihood": options.likelihood} if options.likelihood else {}
+model = lv.GuidedVAE.for_data(x, y, **choices).to(options.device)
+history = lv.fit(model, x, y, epochs=options.epochs)
+print(f"on {options.device}, {history.path}")
+print(lv.evaluate(model.cpu(), test_x, test_y))
 
 # An edit counts when a separate classifier of pixels sees the new value.
-judge = lv.MLP.from_widths([784, 128, 128, 3])
-optimizer = torch.optim.Adam(judge.parameters())
+judge = lv.MLP.from_widths([x[0].numel(), 128, 128, len(names)])
+optimizer = torch.optim.Adam(judge.parameters(), fused=True)
 steps = 100 * options.epochs
 # Without the decay, the last batches move its verdicts on dimmed images by several points.
 decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
 balanced = torch.nn.BCEWithLogitsLoss(pos_weight=(~y).sum(0) / y.sum(0))
 for rows in torch.randint(len(x), (steps, 128)):
     optimizer.zero_grad()
-    balanced(judge(x[rows].flatten(1)), y[rows].float()).backward()
+    balanced(judge(x[rows].flatten(1) / 255), y[rows].float()).backward()
     optimizer.step()
     decay.step()
 
 
 def success(attribute: int, value: bool) -> Tensor:
-    edited = guided.edit(test_x[test_y[:, attribute] != value], attribute, value)
-    return ((judge(edited.flatten(1))[:, attribute] > 0) == value).float().mean()
+    edited = model.edit(test_x[test_y[:, attribute] != value], attribute, value)
+    return ((judge(edited.flatten(1) / 255)[:, attribute] > 0) == value).float().mean()
 
 
-for t, name in enumerate(NAMES):
+for t, name in enumerate(names):
     print(f"edits of {name}: {(success(t, True) + success(t, False)) / 2:.1%}")
-plots.edits(guided, test_x, NAMES).savefig(options.output / "fashion_edits.png")
-plots.latent_space(guided, test_x, test_y).savefig(options.output / "fashion_latent.png")
+plots.edits(model, test_x, names).savefig(options.output / "fashion_edits.png")
+plots.latent_space(model, test_x, test_y).savefig(options.output / "fashion_latent.png")

@@ -31,7 +31,7 @@ def build_for_data(
     given: Mapping[str, Any],
 ) -> Model:
     """A model for `x`. `given` are the user's arguments, which win over all others."""
-    defaults = defaults_for(x, given)
+    defaults = defaults_for(x, given, is_guided="n_attributes" in label_arguments)
     arguments = {**defaults.arguments, **label_arguments, **given}
     if isinstance(defaults.form, Table):  # whose name alone does not say what the columns are
         arguments["likelihood"] = defaults.arguments["likelihood"]
@@ -42,12 +42,12 @@ def build_for_data(
     return model
 
 
-def defaults_for(x: Any, given: Mapping[str, Any]) -> Defaults:
+def defaults_for(x: Any, given: Mapping[str, Any], is_guided: bool = False) -> Defaults:
     """Each kind of data has a branch here."""
     if is_table(x, given):
         return Defaults(*table_defaults(x))
     if are_images(x, given):
-        return Defaults(*image_defaults(x))
+        return Defaults(*image_defaults(x, is_guided and "likelihood" not in given))
     form = Numbers.of(x)
     features = math.prod(form.shape)
     chunks = (chunk.data.x for chunk in Schema(form).open(x).chunks())

@@ -46,7 +46,8 @@ def are_images(x: Any, given: Mapping[str, Any]) -> bool:
     return is_typical or _is_smooth(values)
 
 
-def image_defaults(x: Any) -> tuple[Images, dict[str, Any], TrainingDefaults]:
+def image_defaults(x: Any, is_guided: bool) -> tuple[Images, dict[str, Any], TrainingDefaults]:
+    """The form, the constructor's arguments and the training defaults."""
     form = Images.of(x)
     channels, height, width = form.shape
     rows = min(max(2**22 // (channels * height * width), 16), 1024)
@@ -61,6 +62,11 @@ def image_defaults(x: Any) -> tuple[Images, dict[str, Any], TrainingDefaults]:
         "hidden": 256,
     }
     training = TrainingDefaults()
+    if is_guided:
+        # Without a warm-up, the guided coordinates come to hold nearly everything. With one, a
+        # strong reversal can make training blow up, and `residual` removes what a weak one leaves.
+        arguments |= {"excitation": 50.0, "reversal": 5.0}
+        training = training._replace(warmup_epochs=5)
     if min(height, width) >= _CONVOLUTIONAL_SIDE:
         # Enough stages to leave about 4 x 4 places, and at least two along the shorter side.
         stages = min(
