@@ -73,7 +73,8 @@ class Program:
     ) -> None:
         launches = [*launches, adam_launch(updates, schedule)]
         self._like, self._allow_tf32 = like.detach(), reduced_precision or allows_tf32()
-        shared, self._all_reduce = shared_gradients or (None, None)
+        shared, all_reduce = shared_gradients or (None, None)
+        self._all_reduce: Callable[[], None] | None = all_reduce
         self._kept = launches, inputs, outputs, state, shared  # the back end holds only addresses
 
         def compiled(kernels: Any, place: Any) -> Any:
