@@ -26,6 +26,8 @@ class Table(Likelihood):
         means: for each of the first columns, which are numbers, the mean of each bin.
         smooth: how many of the first numbers are smooth.
         indicated: for each of the last columns, the column whose missing cells it marks with a 1.
+        determined: columns that follow from another in every draw, each with that other column and
+            its own class for each of that one's.
     """
 
     name = "table"
@@ -40,6 +42,7 @@ class Table(Likelihood):
         means: Sequence[Sequence[float]] = (),
         smooth: int = 0,
         indicated: Sequence[int] = (),
+        determined: Sequence[tuple[int, int, Sequence[int]]] = (),
     ) -> None:
         super().__init__(shape)
         if len(counts) != self.features:
@@ -48,6 +51,7 @@ class Table(Likelihood):
                 "for_data, and leave data_dim out"
             )
         self.options = dict(counts=counts, means=means, smooth=smooth, indicated=indicated)
+        self.determined = determined
         self.classes, self.indicated = tuple(map(len, counts)), tuple(indicated)
         self.ordinal, self.smooth = len(means), smooth
         # The encoder reads each number's place among its bins, and a one-hot code of every column
@@ -75,7 +79,7 @@ class Table(Likelihood):
             self.shared_logits = nn.Parameter(start.clone())
 
     def config(self) -> dict[str, Any]:
-        return {"name": self.name, **self.options}
+        return {"name": self.name, **self.options, "determined": self.determined}
 
     def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype if dtype is torch.float64 else torch.float32
@@ -138,6 +142,8 @@ class Table(Likelihood):
         for probabilities, own in zip(columns, uniform, strict=True):
             below = probabilities.cumsum(0)
             codes.append((below[:-1] <= own * below[-1]).sum(0, dtype=torch.int32))
+        for column, source, mapping in self.determined:
+            codes[column] = codes[source].new_tensor(mapping)[codes[source]]
         return self._without_missing(torch.stack(codes, 1).to(uniform.dtype))
 
     def expectations(self, output: Tensor, size_factor: Tensor | None) -> Tensor:

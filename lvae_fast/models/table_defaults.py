@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..data import Table
 from ..data.containers import container, is_pandas, is_scipy_sparse
+from ..data.dependencies import dependencies
 from ..data.reading import example, raw_chunks
 from ..data.results import joined
 from .training_defaults import TrainingDefaults
@@ -31,11 +32,15 @@ def is_table(x: Any, given: Mapping[str, Any]) -> bool:
 def table_defaults(x: Any) -> tuple[Table, dict[str, Any], TrainingDefaults]:
     """The form, the constructor's arguments and the training defaults."""
     x = joined(raw_chunks(x), None) if isinstance(x, DataLoader | Dataset) else container("x", x)
-    form = Table.of(x.toarray() if is_scipy_sparse(x) else x)
+    x = x.toarray() if is_scipy_sparse(x) else x
+    form = Table.of(x)
+    likelihood = form.likelihood()
+    classes = [len(counts) for counts in likelihood["counts"][: len(form.columns)]]
+    determined = dependencies(form.encode("x", x).numpy()[:, : len(classes)], classes)
     rows, is_wide = x.shape[0], len(form.columns) > 48
     arguments = {
         "data_dim": form.shape,
-        "likelihood": form.likelihood(),
+        "likelihood": {**likelihood, "determined": determined},
         "latent_dim": 32 if is_wide else 16,
         "hidden": 256 if is_wide else 128,
     }
