@@ -62,11 +62,10 @@ LV_INLINE V within(V x, V limit) {
 #endif
 }
 
-template <class V>
-LV_INLINE V exp(V x) {
+template <bool kIsNormal, class V>
+LV_INLINE V exp_series(V x) {
   using T = Scalar<V>;
-  x = within(x, splat<V>(sizeof(T) == 4 ? 110 : 760));
-  constexpr T kOffset = kRounder<T> + 2 * kExponentBias<T>;
+  constexpr T kOffset = kRounder<T> + (kIsNormal ? 1 : 2) * kExponentBias<T>;
   const V rounded = x * T(1.4426950408889634) + kOffset, n = rounded - kOffset;
   const V r = x - n * kLn2High<T> - n * kLn2Low<T>;
   // Even and odd terms apart: the chain's length, more than its work, sets the time.
@@ -80,10 +79,22 @@ LV_INLINE V exp(V x) {
     return _mm512_scalef_pd(y, n);
   }
 #else
+  if constexpr (kIsNormal) return y * V(Bits<V>(rounded) << kMantissa<T>);
   // 2^n as two factors, so that the result overflows and underflows as a product would.
   const Bits<V> half = Bits<V>(rounded) >> 1 << kMantissa<T>;
   return y * V(half) * V((Bits<V>(rounded) << kMantissa<T>)-half);
 #endif
+}
+
+template <class V>
+LV_INLINE V exp(V x) {
+  return exp_series<false>(within(x, splat<V>(sizeof(Scalar<V>) == 4 ? 110 : 760)));
+}
+
+// For x whose exponential is a normal number. A NaN stays.
+template <class V>
+LV_INLINE V exp_normal(V x) {
+  return exp_series<true>(x);
 }
 
 // For a divisor that is normal, as its reciprocal is. A GPU has a quicker way to these.

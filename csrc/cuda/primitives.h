@@ -33,6 +33,11 @@ LV_DEVICE V splat(V x) {
   return x;
 }
 
+template <class V>
+LV_DEVICE V exp_normal(V x) {
+  return exp(x);
+}
+
 // For sums in which only the logarithm's absolute error counts: 4e-7, or 3 ulp if that is more.
 LV_DEVICE float log_rough(float x) { return __logf(x); }
 LV_DEVICE double log_rough(double x) { return log(x); }

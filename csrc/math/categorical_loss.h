@@ -1,5 +1,6 @@
 // The categorical likelihood of one column: log(sum over k of exp(logit k)) - logit[label].
-// The logit of an ordinal column's class also gets -precision * (score - centre)^2 / 2.
+// The logit of an ordinal column's class also gets -precision * (score - centre)^2 / 2, where
+// 1 / precision = exp(-log_precision) + 0.001. Without that bound, one stray row could overflow.
 //
 // A back end supplies the column's memory and threads as a `Column`, with these members:
 //   for_classes(begin, end, body)  calls body(k, k as V) for this thread's classes in that range
@@ -19,10 +20,13 @@ class Categorical {
   using T = Scalar<V>;
   // Long sums are taken in pieces, so that their rounding error stays that of a short one.
   static constexpr int kPiece = 128;
+  static constexpr T kLeastVariance = 1e-3;
 
  public:
   LV_DEVICE Categorical(const Column& column, V label) : column_(column), label_(label) {
-    if constexpr (kOrdinal) centre_ = column.centre(), precision_ = exp(column.log_precision());
+    if constexpr (kOrdinal)
+      centre_ = column.centre(),
+      precision_ = T(1) / (exp(-column.log_precision()) + kLeastVariance);
     V top = splat<V>(-T(INFINITY)), chosen{}, hits{}, total{};
     column.for_classes(0, column.count, [&](int k, V place) {
       const V x = logit(k);
@@ -63,7 +67,8 @@ class Categorical {
       if constexpr (kOrdinal) first += d * gap(k), second += d * gap(k) * gap(k);
     });
     if constexpr (kOrdinal) first = column_.sum(first), second = column_.sum(second);
-    return {precision_ * first, T(-0.5) * precision_ * second};
+    return {precision_ * first,
+            T(-0.5) * precision_ * (T(1) - kLeastVariance * precision_) * second};
   }
 
  private:
@@ -71,7 +76,7 @@ class Categorical {
   // denormal gradients that they lead to slow down the products of some processors.
   LV_DEVICE V odds_of(V logit) const {
     const V x = logit - top_, lowest = splat<V>(sizeof(T) == 4 ? -50 : -500);
-    const V odds = exp(lowest > x ? lowest : x);
+    const V odds = exp_normal(lowest > x ? lowest : x);
     return lowest > x ? V{} : odds;
   }
   LV_DEVICE V gap(int k) const {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..ops import categorical_loss, checks
 from ..ops.internals import member
+from ..reference.categorical_loss import parabola_precision
 from ..reference.common import precision
 from ..reference.mlp import with_one_hot
 from .base import Likelihood, Target
@@ -172,7 +173,7 @@ class Table(Likelihood):
         if self.ordinal:
             # The parabola, less a constant that the softmax ignores, as one product.
             factors = torch.stack([centres, torch.full_like(centres, -0.5)], 1)
-            factors = factors * log_precisions.exp()[:, None]
+            factors = factors * parabola_precision(log_precisions)[:, None]
             powers = torch.stack([self.scores, self.scores**2], 1).to(whole)
             for c, own in enumerate(powers.split(self.classes[: self.ordinal])):
                 logits[c] = torch.addmm(logits[c], own, factors[c])

@@ -111,7 +111,8 @@ def categorical_loss(
             makes its loss NaN.
         classes: each column's number of classes.
         ordinal: how many of the first columns have ordered classes, such as a number's bins. Their
-            logits get `-precision * (score - centre) ** 2 / 2` added.
+            logits get `-precision * (score - centre) ** 2 / 2` added, and `1 / precision` is
+            `exp(-log_precision) + 0.001`.
         scores: `[sum(classes[:ordinal])]`, which gets no gradient. A NaN adds nothing to its logit.
         mask, reduction: as for `reconstruction_loss`. "none" gives a loss for each column.
     """

@@ -1,9 +1,18 @@
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .common import precision, reduce
+
+
+_LEAST_VARIANCE = 1e-3
+
+
+def parabola_precision(log_precision: Tensor) -> Tensor:
+    """`1 / (exp(-log_precision) + 0.001)`, with a finite gradient everywhere."""
+    return torch.sigmoid(log_precision + math.log(_LEAST_VARIANCE)) / _LEAST_VARIANCE
 
 
 def _column_logits(
@@ -15,7 +24,7 @@ def _column_logits(
         return logits
     for c, own in enumerate(scores.detach().to(output.dtype).split(list(classes[:ordinal]))):
         gap = torch.where(own.isnan(), 0.0, own - centres[..., c, None])
-        logits[c] = logits[c] - 0.5 * log_precisions[..., c, None].exp() * gap**2
+        logits[c] = logits[c] - 0.5 * parabola_precision(log_precisions[..., c, None]) * gap**2
     return logits
 
 

@@ -38,7 +38,9 @@ def test_equals_cross_entropy(device):
 def test_an_ordinal_column_with_flat_logits_is_a_discretised_gaussian(device):
     scores = torch.linspace(-6, 6, 121, dtype=torch.float64, device=device)
     normal = torch.distributions.Normal(0.3, 0.5)
-    output = functional.pad(scores.new_tensor([[0.3, np.log(4)]]), (121, 0)).expand(121, -1)
+    output = functional.pad(scores.new_tensor([[0.3, -np.log(0.25 - 0.001)]]), (121, 0)).expand(
+        121, -1
+    )
     target = torch.arange(121, device=device)[:, None]
     nll = lv.ops.categorical_loss(
         output, target, [121], ordinal=1, scores=scores, reduction="sample"

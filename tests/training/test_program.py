@@ -8,6 +8,7 @@ import copy
 import pytest
 import torch
 from conftest import ON_SHIM, SHIM_DEVICES, needs_gpu, use, use_shim
+from frames import customers
 from hypothesis import given
 from hypothesis import strategies as st
 from zoo import BUILT_IN, make
@@ -122,6 +123,32 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_kind_of_plan(gpu, name, dtype):
     assert_matches_autograd(*on(gpu, *specimen(*SHAPES[name]), dtype))
+
+
+def table_specimen(kind, rows):
+    """With rows enough for some numbers to have logits of their own, and then a batch of them."""
+    x, y = customers(700)
+    labels = {"VAE": [], "CVAE": [y], "GuidedVAE": [y]}[kind]
+    model = getattr(lv, kind).for_data(x, *labels)
+    assert 0 < model.observation.smooth < model.observation.ordinal
+    return model, x[:rows], y[:rows] if labels else None
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "dtype"),
+    [("CVAE", 37, torch.float32), ("GuidedVAE", 1, torch.float64), ("VAE", 170, torch.float64)],
+)
+def test_a_table(device, kind, rows, dtype):
+    model, x, y = table_specimen(kind, rows)
+    options = {"mask": torch.rand(x.shape) < 0.8} if kind == "VAE" else {}
+    assert_matches_autograd(model.to(device, dtype), x, y, **options)
+
+
+def test_a_tables_step_has_few_launches_and_jobs(gpu, programs):
+    model, x, y = table_specimen("CVAE", 128)
+    lv.fit(model.to(gpu), x, y, epochs=1, batch_size=128, progress=False)
+    launches = programs[0].describe()
+    assert len(launches) == 2 and len(launches[0]) <= 25
 
 
 def test_large_products_go_to_cublas(gpu, programs):

@@ -46,6 +46,11 @@ Array Graph::constants(const std::vector<double>& row) const {
   return {static_cast<char*>(data), dtype, 1, Index(row.size()), 0, 1};
 }
 
+Value Graph::by_column(const std::vector<double>& values) const {
+  const bool same = std::equal(values.begin() + 1, values.end(), values.begin());
+  return same ? Value(values[0]) : element_of(constants(values));
+}
+
 Array Graph::columns_of(const Array& array, const std::vector<int>& columns) const {
   std::vector<int> offsets;
   bool in_order = true;

@@ -39,6 +39,8 @@ class Graph {
   // Makes sure that a part of a buffer is zero wherever no other node writes it.
   void clear(const Array& part);
   Array constants(const std::vector<double>& row) const;
+  // A constant for each column of a map.
+  Value by_column(const std::vector<double>& values) const;
   // The array's columns, picked by number.
   Array columns_of(const Array& array, const std::vector<int>& columns) const;
 

@@ -89,7 +89,7 @@ enum class Operation {
   kl_gradient,  // the same -> d_mu, d_logvar, d_prior_logvar
   nll,          // (output, target, spread) -> value, d_output, d_spread; the option is a Likelihood
   activate,     // (x, leaky slope) -> value, derivative; the option is an Activation
-  one_hot,      // (label) -> whether it is the element's column, or NaN if it is no column
+  one_hot,      // (label, count, first) -> whether first + label is the column; NaN for no class
   class_of,     // (label, count) -> index
   label_code,   // (index, place) -> code
   standardize,  // (x - shift, scale, reach) -> value, log Jacobian

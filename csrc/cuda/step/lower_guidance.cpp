@@ -23,12 +23,6 @@ struct Coordinates {
   Index size() const { return attribute.size(); }
 };
 
-// A constant for each column of a map.
-Value by_column(const Graph& graph, const std::vector<double>& values) {
-  const bool same = std::equal(values.begin() + 1, values.end(), values.begin());
-  return same ? Value(values[0]) : element_of(graph.constants(values));
-}
-
 // Which inputs each adversary reads: all but its own coordinates and its own label codes.
 Array inputs_kept(const Graph& graph, const Coordinates& guided, Index latent) {
   const Index groups = guided.first.size() - 1, inputs = latent + guided.size();
@@ -58,10 +52,10 @@ void Lowering::lower(const GuidanceLossForward& p) {
   graph_.copy(z, input.column_range(0, latent));
   const Value index =
       apply(Operation::class_of, 0, graph_.load(graph_.columns_of(labels, guided.attribute)),
-            by_column(graph_, guided.count));
+            graph_.by_column(guided.count));
   graph_.map(rows, guided.size(),
              {{input.column_range(latent, guided.size()),
-               apply(Operation::label_code, 0, index, by_column(graph_, guided.place))}});
+               apply(Operation::label_code, 0, index, graph_.by_column(guided.place))}});
   NetworkPass::Options options;
   options.kept = inputs_kept(graph_, guided, latent);
   const NetworkPass adversary(graph_, parameters_, p.adversary, input, options);
@@ -175,9 +169,9 @@ void Lowering::lower(const ClassMoments& p) {
   const Index rows = p.mu.size[0], columns = coordinates.size();
   const Value mu = graph_.load(graph_.columns_of(graph_.array(p.mu), coordinates));
   const Value label = graph_.load(graph_.columns_of(graph_.array(p.y), attributes));
-  const Value index = apply(Operation::class_of, 0, label, by_column(graph_, counts));
+  const Value index = apply(Operation::class_of, 0, label, graph_.by_column(counts));
   const Value counted =
-      equal(plus_product(index, mu, 0), by_column(graph_, classes));  // false unless mu is finite
+      equal(plus_product(index, mu, 0), graph_.by_column(classes));  // false unless mu is finite
   const Array terms = graph_.buffer(rows, 2 * columns), sums = graph_.buffer(1, 2 * columns);
   graph_.map(rows, columns,
              {{terms.column_range(0, columns), where(counted, mu, 0)},

@@ -85,13 +85,20 @@ Array first_layer_input(Graph& graph, const MlpInput& in) {
   if (!in.classes) return graph.aligned(x);
   const Array input = graph.buffer(x.rows, in.network.inputs(0)), classes = graph.array(in.classes);
   graph.copy(x, input.column_range(0, x.columns));
-  for (Index c = 0, first = x.columns; c < classes.columns; first += in.counts[c++]) {
-    const Array labels =
-        classes.column_range(c, 1).with_shape(x.rows, in.counts[c], classes.pitch, 0);
-    graph.map(x.rows, labels.columns,
-              {{input.column_range(first, labels.columns),
-                apply(Operation::one_hot, 0, graph.load(labels))}});
+  // One map for the codes of all columns, of which a table has many.
+  std::vector<int> owners;
+  std::vector<double> counts, firsts;
+  for (int c = 0; c < classes.columns; ++c) {
+    const Index first = owners.size(), end = first + in.counts[c];
+    if (first > 1 << 24) throw Unsupported("a network reads more than 2^24 classes");
+    owners.resize(end, c), counts.resize(end, in.counts[c]), firsts.resize(end, first);
   }
+  const Array labels = classes.columns > 1
+                           ? graph.columns_of(classes, owners)
+                           : classes.with_shape(x.rows, owners.size(), classes.pitch, 0);
+  const Value code = apply(Operation::one_hot, 0, graph.load(labels), graph.by_column(counts),
+                           graph.by_column(firsts));
+  graph.map(x.rows, owners.size(), {{input.column_range(x.columns, owners.size()), code}});
   return input;
 }
 

@@ -122,8 +122,8 @@ LV_DEVICE void run_instruction(const Instruction instruction, const Slots<T, kWi
   } else if (operation == Operation::one_hot) {
     one_result([&](int i) {
       const T label = a.at[i];
-      return label >= 0 && label < T(columns) && label == floor(label) ? T(int(label) == column + i)
-                                                                       : T(NAN);
+      const bool is_class = label >= 0 && label < b.at[i] && label == floor(label);
+      return is_class ? T(int(label) + int(c.at[i]) == column + i) : T(NAN);
     });
   } else if (kInline && operation == Operation::activate && option == int(Activation::silu)) {
     results([&](int i) {
