@@ -90,10 +90,7 @@ def apart(monkeypatch):
     return run
 
 
-ONE_NODE = pytest.mark.xfail(reason="a whole network frees no activation until its backward ends")
-
-
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[ONE_NODE] * ("MLP" in n)) for n in OPS])
+@pytest.mark.parametrize("name", OPS)
 def test_ops(apart, note, name):
     peer, share = OPS[name][2:]
     ours, theirs = apart(op_peak, name, OURS), apart(op_peak, name, peer)

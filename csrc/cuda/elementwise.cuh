@@ -194,7 +194,7 @@ void sum_rows(const Body& body, Index total, const Tensor& out, double scale, co
   T* const sums = last ? out.as<T>() : static_cast<T*>(place.allocate(rows * pieces * sizeof(T)));
   start(reduce_rows<Body>, dim3(unsigned(ceil_div(rows, kThreads >> lane_bits)), unsigned(pieces)),
         kThreads / kWarp * sizeof(T), place,
-        Reduce<Body>{body, typename LayoutOf<Body>::Rare(each ? View(out) : View(), body.layout),
+        Reduce<Body>{body, typename LayoutOf<Body>::Rare(each ? view_of(out) : View(), body.layout),
                      sums, Position(rows), Position(width), Position(piece), lane_bits,
                      T(last ? scale : 1)});
   if (!last) sum_rows(Terms<T>(sums), rows * pieces, out, scale, place);

@@ -19,6 +19,13 @@
 
 namespace lv {
 
+// Each of a hundred kernels' launches makes several views. Inlined, they would take longer to
+// compile than the kernels do.
+template <class... Arguments>
+__attribute__((noinline)) View view_of(const Arguments&... arguments) {
+  return View(arguments...);
+}
+
 // A fetched quad that needs no decoding.
 template <class T>
 struct Decoded {
@@ -112,7 +119,7 @@ struct Axes {
     count = int(ends.size());
     for (int d = 0; d < count; ++d) size[d] = ends[d] / (d ? ends[d - 1] : 1);
   }
-  Index stride(const View& view, int axis) const {
+  __attribute__((noinline)) Index stride(const View& view, int axis) const {
     Index step = 1;
     for (int d = 0; d < axis; ++d) step *= size[d];
     return axis < count ? view.offset(step) : 0;
@@ -148,7 +155,11 @@ struct Specialised {
   using Value = float;
   using Position = unsigned;
   static constexpr bool kGeneral = false, kWholeQuads = kWhole, kHalves = sizeof(Stored) == 2;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 750
+  static constexpr int kBlocksPerMultiprocessor = 4;  // all that it holds
+#else
   static constexpr int kBlocksPerMultiprocessor = 5;  // which allows 48 registers
+#endif
 
   using Result = Contiguous<Stored, kWhole>;
   using Sums = Contiguous<float, kWhole, true>;

@@ -28,10 +28,10 @@ struct Inputs {
   typename Layout::Rare mask;
 
   Inputs(const Layout& layout, const Observation& p)
-      : output(View(p.output), layout),
-        target(View(p.target, p.output), layout),
-        spread(View(p.spread, p.output), layout),
-        mask(View(p.mask, p.output), layout) {}
+      : output(view_of(p.output), layout),
+        target(view_of(p.target, p.output), layout),
+        spread(view_of(p.spread, p.output), layout),
+        mask(view_of(p.mask, p.output), layout) {}
 
   struct Fetched {
     FetchedFrom<Layout, typename Layout::Input> output;
@@ -96,9 +96,9 @@ struct Backward {
       : layout(layout),
         in(layout, p.in),
         scale(T(p.in.scale)),
-        grad_nll(View(p.grad_nll, p.in.output, Align::leading), layout),
-        grad_output(View(p.grad_output), layout),
-        grad_target(View(p.grad_target), layout) {}
+        grad_nll(view_of(p.grad_nll, p.in.output, Align::leading), layout),
+        grad_output(view_of(p.grad_output), layout),
+        grad_target(view_of(p.grad_target), layout) {}
 
   struct Fetched {
     typename Inputs<Layout, likelihood>::Fetched in;
@@ -126,8 +126,8 @@ struct Backward {
 // Calls body(layout, likelihood), both known at compile time.
 template <class Body>
 void with_kernel(const Observation& p, Operands call, bool is_rare, Body body) {
-  call.inputs = {View(p.output)};
-  call.data = {View(p.target, p.output), View(p.spread, p.output)};
+  call.inputs = {view_of(p.output)};
+  call.data = {view_of(p.target, p.output), view_of(p.spread, p.output)};
   with_likelihood(p.likelihood, [&](auto likelihood) {
     const bool has_its_spread = bool(p.spread) == kHasSpread<decltype(likelihood)::value>;
     with_layout<true>(call, is_rare || p.mask || !has_its_spread,
@@ -150,9 +150,9 @@ void launch(const ReconstructionLossBackward& p, const Place& place) {
   const Index total = p.in.output.numel(), period = p.grad_spread.numel();
   if (total == 0) return;
   Operands call(total, p.parts ? period / p.parts : total);
-  call.upstream = {View(p.grad_nll, p.in.output, Align::leading)};
-  call.results = {View(p.grad_output)};
-  call.sums = {View(p.grad_spread)};
+  call.upstream = {view_of(p.grad_nll, p.in.output, Align::leading)};
+  call.results = {view_of(p.grad_output)};
+  call.sums = {view_of(p.grad_spread)};
   const bool is_rare = p.grad_target || !p.grad_output || (p.grad_spread && !p.in.spread);
   with_kernel(p.in, call, is_rare, [&](auto layout, auto likelihood) {
     using Layout = decltype(layout);
@@ -160,7 +160,7 @@ void launch(const ReconstructionLossBackward& p, const Place& place) {
     using Sums = std::conditional_t<kHasSpread<kLikelihood> || Layout::kGeneral,
                                     typename Layout::Sums, Absent<float>>;
     for_quads(Backward<Layout, kLikelihood>(layout, p), total, place,
-              Sums(View(p.grad_spread), layout), period);
+              Sums(view_of(p.grad_spread), layout), period);
   });
 }
 

@@ -19,11 +19,11 @@ struct Inputs {
   Index total, samples;
 
   Inputs(const Layout& layout, const Posterior& p, Index samples)
-      : mu(View(p.mu), layout),
-        logvar(View(p.logvar), layout),
-        prior_mu(View(p.prior_mu, p.mu), layout),
-        prior_logvar(View(p.prior_logvar, p.mu), layout),
-        given_eps(View(p.eps), layout),
+      : mu(view_of(p.mu), layout),
+        logvar(view_of(p.logvar), layout),
+        prior_mu(view_of(p.prior_mu, p.mu), layout),
+        prior_logvar(view_of(p.prior_logvar, p.mu), layout),
+        given_eps(view_of(p.eps), layout),
         seed(p.seed.as<std::uint64_t>()),
         bounds{p.clamped, T(p.low), T(p.high)},
         total(p.mu.numel()),
@@ -97,7 +97,7 @@ struct Forward {
   typename Layout::Result z;
 
   Forward(const Layout& layout, const ReparameterizeKlForward& p, Index samples)
-      : layout(layout), in(layout, p.in, samples), z(View(p.z), layout) {}
+      : layout(layout), in(layout, p.in, samples), z(view_of(p.z), layout) {}
 
   LV_DEVICE Fetched fetch(Span span) const { return in.fetch(span, layout.locate(span)); }
 
@@ -132,13 +132,13 @@ struct Backward {
       : layout(layout),
         in(layout, p.in, p.samples),
         scale(T(p.in.scale)),
-        grad_z(View(p.grad_z), layout),
-        grad_kl(View(p.grad_kl, p.in.mu, Align::leading), layout),
-        grad_mu(View(p.grad_mu), layout),
-        grad_logvar(View(p.grad_logvar), layout),
-        grad_prior_mu(View(p.grad_prior_mu), layout),
-        grad_prior_logvar(View(p.grad_prior_logvar), layout),
-        grad_eps(View(p.grad_eps), layout) {}
+        grad_z(view_of(p.grad_z), layout),
+        grad_kl(view_of(p.grad_kl, p.in.mu, Align::leading), layout),
+        grad_mu(view_of(p.grad_mu), layout),
+        grad_logvar(view_of(p.grad_logvar), layout),
+        grad_prior_mu(view_of(p.grad_prior_mu), layout),
+        grad_prior_logvar(view_of(p.grad_prior_logvar), layout),
+        grad_eps(view_of(p.grad_eps), layout) {}
 
   struct Fetched {
     typename Inputs<Layout>::Fetched in;
@@ -199,8 +199,8 @@ bool has_rare_option(const Posterior& p, Index samples) {
 void launch(const ReparameterizeKlForward& p, const Place& place) {
   const Index total = p.in.mu.numel(), samples = total ? p.z.numel() / total : 0;
   Operands call(total, row_length(total, p.kl));
-  call.inputs = {View(p.in.mu), View(p.in.logvar)};
-  call.results = {View(p.z)};
+  call.inputs = {view_of(p.in.mu), view_of(p.in.logvar)};
+  call.results = {view_of(p.z)};
   const bool is_rare = has_rare_option(p.in, samples) || p.kl.numel() == total;
   with_layout<false>(call, is_rare, [&](auto layout) {
     sum_rows(Forward<decltype(layout)>(layout, p, samples), total, p.kl, p.in.scale, place);
@@ -210,9 +210,9 @@ void launch(const ReparameterizeKlForward& p, const Place& place) {
 void launch(const ReparameterizeKlBackward& p, const Place& place) {
   const Index total = p.in.mu.numel();
   Operands call(total, total);
-  call.inputs = {View(p.in.mu), View(p.in.logvar), View(p.grad_z)};
-  call.upstream = {View(p.grad_kl, p.in.mu, Align::leading)};
-  call.results = {View(p.grad_mu), View(p.grad_logvar)};
+  call.inputs = {view_of(p.in.mu), view_of(p.in.logvar), view_of(p.grad_z)};
+  call.upstream = {view_of(p.grad_kl, p.in.mu, Align::leading)};
+  call.results = {view_of(p.grad_mu), view_of(p.grad_logvar)};
   const bool is_rare = has_rare_option(p.in, p.samples) || p.grad_prior_mu || p.grad_prior_logvar ||
                        p.grad_eps || !(p.grad_z && p.grad_kl && p.grad_mu && p.grad_logvar);
   with_layout<false>(call, is_rare, [&](auto layout) {

@@ -151,6 +151,14 @@ def test_large_tensors_of_which_a_thread_takes_several_quads(device, shape, layo
     assert_agrees_on(layout, call, inputs)
 
 
+@pytest.mark.parametrize("width", [129, 132])
+def test_several_outputs_for_each_target_agree(device, width):
+    """With an odd width, a thread's quads in later draws straddle the alignment of its first."""
+    call = likelihood_call("gaussian", torch.randn(3, width, device=device))
+    inputs = [torch.randn(shape, device=device) for shape in ((5, 3, width), (width,))]
+    assert_agrees_on("Strided", call, inputs)
+
+
 def test_rare_options_agree_on_the_general_kernel(device):
     inputs = [torch.randn(8, 16, device=device) for _ in range(2)]
     bits = inputs[1] > 0
