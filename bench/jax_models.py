@@ -1,4 +1,4 @@
-"""The CVAE and the Guided VAE in JAX, with a whole epoch jitted as one `lax.scan`."""
+"""The models in JAX, with a whole epoch jitted as one `lax.scan`."""
 
 import functools
 import itertools
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.scipy.ndimage import map_coordinates
 from jax.scipy.special import gammaln
 from recipes import Recipe
 
@@ -31,8 +32,15 @@ def network(parameters: Any, h: Any, activation: Callable[[Any], Any] = jax.nn.s
     return h
 
 
-def joined(recipe: Recipe, x: Any, y: Any) -> Any:
-    return jnp.concatenate([x, jax.nn.one_hot(y, recipe.classes)], 1) if recipe.classes else x
+def conditioned(recipe: Recipe, parameters: Any, x: Any, y: Any) -> Any:
+    """The network on x and then the one-hot code of y, if there are classes."""
+    if recipe.has_many_classes:
+        (weight, bias), *rest = parameters
+        first = x @ weight[: x.shape[1]] + weight[x.shape[1] + y] + bias
+        return network(rest, jax.nn.silu(first))
+    if recipe.classes:
+        x = jnp.concatenate([x, jax.nn.one_hot(y, recipe.classes)], 1)
+    return network(parameters, x)
 
 
 def masked_heads(heads: Any, z: Any, mask: Any) -> Any:
@@ -58,6 +66,24 @@ def guidance(recipe: Recipe, parameters: Any, z: Any, y: Any) -> Any:
     return 20 * cross_entropy(logits, y).sum() + cross_entropy(guesses[..., 0], y.T).sum()
 
 
+def warp(image: Any, pose: Any) -> Any:
+    """One square image, `[side, side]`, under one pose."""
+    (shift_x, shift_y, log_scale, angle), side = pose, len(image)
+    centres = (2 * jnp.arange(side) + 1) / side - 1
+    x, y = centres - shift_x, centres[:, None] - shift_y
+    cos, sin = jnp.exp(-log_scale) * jnp.cos(angle), jnp.exp(-log_scale) * jnp.sin(angle)
+    places = [((p + 1) * side - 1) / 2 for p in (cos * y - sin * x, cos * x + sin * y)]
+    return map_coordinates(image, places, order=1)
+
+
+def unsupervised_guidance(recipe: Recipe, parameters: Any, z: Any, x: Any) -> Any:
+    side, ((basis, _),) = math.isqrt(recipe.data), parameters["template"]
+    template = network(parameters["template"], z[:, 4:]).reshape(-1, side, side)
+    moved = jax.vmap(warp)(template, 0.1 * z[:, :4]).reshape(x.shape)
+    overlap = basis @ basis.T - jnp.eye(len(basis))
+    return nll(recipe.likelihood, parameters, moved, x).sum() + len(x) * (overlap**2).sum()
+
+
 def nll(likelihood: str, parameters: Any, output: Any, x: Any) -> Any:
     if likelihood == "squared_error":
         return (output - x) ** 2
@@ -75,24 +101,39 @@ def nll(likelihood: str, parameters: Any, output: Any, x: Any) -> Any:
 
 def loss(recipe: Recipe, parameters: Any, x: Any, y: Any, eps: Any) -> Any:
     seen = jnp.log1p(x) if recipe.likelihood == "negative_binomial" else x
-    mu, logvar = jnp.split(network(parameters["encoder"], joined(recipe, seen, y)), 2, 1)
+    mu, logvar = jnp.split(conditioned(recipe, parameters["encoder"], seen, y), 2, 1)
     z = mu + jnp.exp(0.5 * logvar) * eps
-    output = network(parameters["decoder"], joined(recipe, z, y))
+    output = conditioned(recipe, parameters["decoder"], z, y)
     total = nll(recipe.likelihood, parameters, output, x).sum()
+    if recipe.learned_prior:
+        prior = network(parameters["prior"], jax.nn.one_hot(y, recipe.classes))
+        prior_mu, prior_logvar = jnp.split(prior, 2, 1)
+        mu, logvar = (mu - prior_mu) * jnp.exp(-0.5 * prior_logvar), logvar - prior_logvar
     total -= 0.5 * (1 + logvar - mu**2 - jnp.exp(logvar)).sum()
     if recipe.kind == "GuidedVAE":
         total += guidance(recipe, parameters, z, y)
+    if recipe.kind == "UnsupervisedGuidedVAE":
+        total += unsupervised_guidance(recipe, parameters, z, x)
     return total / len(x)
 
 
-def trainer(recipe: Recipe, x: np.ndarray, y: np.ndarray, unroll: int = 1) -> Callable[[], None]:
-    """One epoch. The scan's body has `unroll` steps."""
+def initial_parameters(recipe: Recipe) -> dict[str, Any]:
     parameters = dict(zip(("encoder", "decoder"), map(layers, recipe.widths()), strict=True))
     if recipe.kind == "GuidedVAE":
         parameters |= guidance_parameters(recipe)
     if recipe.has_spread:
         parameters["spread"] = jnp.zeros(recipe.data)
-    adam = optax.adam(1e-3)
+    if recipe.learned_prior:
+        hidden = [recipe.hidden] * 2
+        parameters["prior"] = layers([recipe.classes, *hidden, 2 * recipe.latent])
+    if recipe.kind == "UnsupervisedGuidedVAE":
+        parameters["template"] = layers([recipe.latent - 4, recipe.data])
+    return parameters
+
+
+def trainer(recipe: Recipe, x: np.ndarray, y: np.ndarray, unroll: int = 1) -> Callable[[], None]:
+    """One epoch. The scan's body has `unroll` steps."""
+    parameters, adam = initial_parameters(recipe), optax.adam(1e-3)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def epoch(state: Any, x: Any, y: Any) -> Any:
@@ -126,9 +167,7 @@ def sampler(recipe: Recipe, c: np.ndarray) -> Callable[[], None]:
     @jax.jit
     def sample(decoder: Any, c: Any, key: Any) -> Any:
         key, noise = jax.random.split(key)
-        output = network(
-            decoder, joined(recipe, jax.random.normal(noise, (len(c), recipe.latent)), c)
-        )
+        output = conditioned(recipe, decoder, jax.random.normal(noise, (len(c), recipe.latent)), c)
         return jax.nn.sigmoid(output) if recipe.likelihood == "bernoulli" else output, key
 
     decoder, classes, key = layers(recipe.widths()[1]), jnp.asarray(c), jax.random.PRNGKey(0)

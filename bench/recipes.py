@@ -34,6 +34,11 @@ class Recipe(NamedTuple):
         return self.labels if self.kind == "CVAE" else 0
 
     @property
+    def has_many_classes(self) -> bool:
+        """Whether the peers look a class's weights up, and do not multiply by its one-hot code."""
+        return self.classes > 100
+
+    @property
     def has_spread(self) -> bool:
         """Whether the likelihood learns a log variance or a log dispersion for each feature."""
         return self.likelihood in ("gaussian", "negative_binomial")

@@ -10,6 +10,13 @@ from timing import Timed
 import lvae_fast as lv
 
 PYTORCH = ["eager", "compiled"]
+WITH_ADAM = "compiled with Adam"
+CHUNKED = ["chunked", "compiled chunked"]
+
+
+def as_run_by(who, method, rows=plain_models.CHUNK):
+    method = torch.compile(method, dynamic=False) if "compiled" in who else method
+    return plain_models.in_chunks(method, rows) if "chunked" in who else method
 
 
 def training(recipe, device, own_loop=False):
@@ -23,6 +30,8 @@ def training(recipe, device, own_loop=False):
             return Timed(jax_models.trainer(recipe, x.numpy(), y.numpy()), steps)
         if who != OURS:
             model = plain_models.Model(recipe).to(device)
+            if who == WITH_ADAM:
+                return Timed(plain_models.compiled_steps(model, x, y, recipe.batch), steps)
             loop = plain_models.own_loop(model, model, x, y, recipe.batch, who == "compiled")
             return Timed(loop, steps)
         model = recipe.ours().to(device)
@@ -41,9 +50,8 @@ def training(recipe, device, own_loop=False):
 
 @pytest.mark.parametrize("recipe", MAIN, ids=Recipe.label)
 def test_fit(compare, device, recipe):
-    compare(
-        f"fit {recipe.label()}", training(recipe, device), [*PYTORCH, JAX], flops=recipe.flops()
-    )
+    peers = [*PYTORCH, WITH_ADAM, JAX]
+    compare(f"fit {recipe.label()}", training(recipe, device), peers, flops=recipe.flops())
 
 
 @pytest.mark.parametrize("recipe", OTHER_SIZES, ids=Recipe.label)
@@ -53,7 +61,7 @@ def test_other_sizes(compare, device, recipe):
 
 @pytest.mark.parametrize("recipe", FAMILY, ids=Recipe.label)
 def test_family(compare, device, recipe):
-    compare(f"fit {recipe.label()}", training(recipe, device), PYTORCH)
+    compare(f"fit {recipe.label()}", training(recipe, device), [*PYTORCH, WITH_ADAM, JAX])
 
 
 @pytest.mark.parametrize("recipe", MAIN, ids=Recipe.label)
@@ -78,10 +86,12 @@ def test_other_methods(compare, device, method, rows):
 
     def make(who):
         model = recipe.ours() if who == OURS else plain_models.GaussianMethods(recipe)
-        call = getattr(model.to(device), method)
+        chunk = plain_models.CHUNK // (100 if method == "log_likelihood" else 1)  # 100 draws a row
+        call = as_run_by(who, getattr(model.to(device), method), chunk)
         return Timed(torch.no_grad()(lambda: call(*arguments)))
 
-    compare(f"method {method} of {rows:,} rows, {recipe}", make, ["eager"])
+    peers = ["eager", *CHUNKED] if rows > 1 else PYTORCH
+    compare(f"method {method} of {rows:,} rows, {recipe}", make, peers)
 
 
 @pytest.mark.parametrize("rows", [1, 100_000])
@@ -97,8 +107,7 @@ def test_sample(compare, device, recipe, rows):
         if who == OURS:
             model = recipe.ours().to(device)
             return Timed(lambda: model.sample(c, noise=False))
-        sample = plain_models.Model(recipe).to(device).sample
-        sample = torch.compile(sample, dynamic=False) if who == "compiled" else sample
+        sample = as_run_by(who, plain_models.Model(recipe).to(device).sample)
         return Timed(lambda: sample(c))
 
-    compare(f"sample {rows:,} from {recipe}", make, [*PYTORCH, JAX])
+    compare(f"sample {rows:,} from {recipe}", make, [*PYTORCH, *CHUNKED * (rows > 1), JAX])

@@ -82,6 +82,10 @@ def _epochs(task: Task, epoch: Callable[[], Any]) -> Measure:
     return measure
 
 
+def _fastest(measures: list[Measure]) -> Measure:
+    return lambda: min((measure() for measure in measures), key=lambda result: result.step)
+
+
 def _fits(task: Task, model: nn.Module, x: Tensor, y: Tensor, **options: Any) -> Measure:
     def train(epochs: int) -> Any:
         batch = task.recipe.batch
@@ -100,11 +104,14 @@ def fit(task: Task, precision: str) -> Measure:
 
 
 def compiled_pytorch(task: Task, precision: str) -> Measure:
-    """On a GPU the compiled steps, with Adam, are captured whole."""
+    """On a GPU the compiled steps, with fused Adam, are captured whole. On the CPU the time is the
+    better of those with fused Adam and with Adam compiled into the step."""
     model, graphed = plain_models.Model(task.recipe).to(task.device), has_graphs(task.device)
     x, y = task.data()
-    loop = plain_models.own_loop(model, model, x, y, task.recipe.batch, True, graphed)
-    return _epochs(task, loop)
+    loops = [plain_models.own_loop(model, model, x, y, task.recipe.batch, True, graphed)]
+    if not graphed:
+        loops.append(plain_models.compiled_steps(model, x, y, task.recipe.batch))
+    return _fastest([_epochs(task, loop) for loop in loops])
 
 
 def scanned_jax(task: Task, precision: str) -> Measure:
@@ -117,7 +124,7 @@ def scanned_jax(task: Task, precision: str) -> Measure:
     measures = [
         _epochs(task, exactly(jax_models.trainer(task.recipe, x, y, unroll))) for unroll in UNROLLS
     ]
-    return lambda: min((measure() for measure in measures), key=lambda result: result.step)
+    return _fastest(measures)
 
 
 def _own_steps(task: Task, step: Callable[..., Any], x: Tensor, y: Tensor) -> Measure:
