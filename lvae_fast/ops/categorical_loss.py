@@ -69,6 +69,10 @@ class CategoricalLoss(Op[_Arguments]):
         if args.mask is not None:
             checks.broadcasts("mask", args.mask, "target", target.shape)
 
+    def saving(self, args: _Arguments) -> int | None:
+        """The reference has a softmax for each column."""
+        return 15_000 * len(args.classes) + 4 * args.output.numel()
+
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         options: Fields = args._asdict() | {"reduction": REDUCTIONS[args.reduction]}
         return (reference.categorical_loss(**options),)

@@ -41,6 +41,9 @@ class Confine(Op[_Arguments]):
     def has_kernel(self, args: _Arguments) -> bool:
         return self.can_record(args) and is_known(args[0].numel() > 0)
 
+    def saving(self, args: _Arguments) -> int | None:
+        return 0
+
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         return reference.confine(*args)
 

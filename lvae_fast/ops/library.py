@@ -35,7 +35,7 @@ def call(name: str, call: Call, save: bool) -> list[Tensor]:
 
 
 def _define(name: str, launch_for: Callable[[Call, list[bool]], Launch]) -> tuple[Any, Any]:
-    """Returns the op, and its kernel for real tensors."""
+    """Returns the op, and its kernel for plain tensors, which also takes their signature."""
     known: dict[Any, Any] = {}
 
     def launch(tensors: Tensors, given: list[bool], ints: Any, floats: Any, flags: Any) -> Launch:
@@ -43,15 +43,19 @@ def _define(name: str, launch_for: Callable[[Call, list[bool]], Launch]) -> tupl
         results = [tensors[0].new_empty(0) if t is None else t for t in found.results]
         return found._replace(results=results)
 
-    def run(tensors: Tensors, *options: list[Any]) -> Tensors:
-        tensors = tuple(tensors)
-        key = native.signature(tensors), *map(tuple, options)
-        if key[0] is None:
-            return native.call(tensors[0], launch(tensors, *options))
+    def run_plain(signature: bytes, tensors: Tensors, options: tuple[list[Any], ...]) -> Tensors:
+        given, ints, floats, flags = options
+        key = signature, tuple(given), tuple(ints), tuple(floats), tuple(flags)
         plan = known.get(key) or remember(
             known, key, planned(lambda t: launch(t, *options), tensors)
         )
         return native.call(tensors[0], plan, tensors)
+
+    def run(tensors: Tensors, *options: list[Any]) -> Tensors:
+        tensors = tuple(tensors)
+        if signature := native.signature(tensors):
+            return run_plain(signature, tensors, options)
+        return native.call(tensors[0], launch(tensors, *options))
 
     _LIBRARY.define(
         f"{name}(Tensor[] tensors, bool[] given, int[] ints, float[] floats, bool[] flags) "
@@ -62,18 +66,19 @@ def _define(name: str, launch_for: Callable[[Call, list[bool]], Launch]) -> tupl
     torch.library.register_fake(f"lvae_fast::{name}", lambda *a: launch(*a).results, lib=_LIBRARY)
     overload = getattr(torch.ops.lvae_fast, name).default
     REGISTERED[overload] = launch
-    return overload, run
+    return overload, run_plain
 
 
-def _skip_autograd(overload: Any, run: Callable[..., Tensors], key: str) -> None:
+def _skip_autograd(overload: Any, run_plain: Callable[..., Tensors], key: str) -> None:
     """A compiled graph calls the op with gradients off, and torch's Python layer for autograd
     would take longer than a small kernel."""
     general = torch.library.get_kernel(overload, key)
 
     def kernel(keys: Any, tensors: Tensors, *options: Any) -> Tensors:
-        plain = not (torch.is_grad_enabled() or dispatch_modes() or in_transform())
-        if plain and native.is_plain(*tensors):
-            return run(tensors, *options)
+        if not (torch.is_grad_enabled() or dispatch_modes() or in_transform()):
+            values = tuple(tensors)
+            if signature := native.signature(values):
+                return run_plain(signature, values, options)
         return general.call_boxed(keys, tensors, *options)
 
     _LIBRARY.impl(overload, kernel, key, with_keyset=True)
@@ -114,8 +119,10 @@ def define(op: Op) -> None:
         others: tuple[Any, ...] = None, None if ints else [], None if floats else [], None
         return list(itertools.compress(found, given)), *others
 
-    forward_op, run = _define(op.name, lambda call, flags: op.forward(op.named(call), flags[0]))
+    forward_op, run_plain = _define(
+        op.name, lambda call, flags: op.forward(op.named(call), flags[0])
+    )
     backward_op, _ = _define(f"{op.name}_backward", backward)
     torch.library.register_autograd(forward_op, differentiate, setup_context=setup, lib=_LIBRARY)
     for key in ("AutogradCPU", "AutogradCUDA"):
-        _skip_autograd(forward_op, run, key)
+        _skip_autograd(forward_op, run_plain, key)

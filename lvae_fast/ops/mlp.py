@@ -79,6 +79,16 @@ class Mlp(Op[_Arguments]):
     def has_kernel(self, args: _Arguments) -> bool:
         return suits_kernels(args.x, args.network.weights)
 
+    def saving(self, args: _Arguments) -> int | None:
+        """The compiler calls a library for each product, and has a loop for each activation."""
+        # The reference would multiply by one-hot codes, and follow autocast out of float32.
+        if args.classes is not None or any_autocast():
+            return None
+        weights = args.network.weights
+        units = sum([math.prod(weight.shape[:-1]) for weight in weights])
+        products = sum([weight.numel() for weight in weights])
+        return 25_000 + 8000 * len(weights) + args.x.shape[0] * (units + products // 100)
+
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         network = args.network
         out = reference.mlp(

@@ -92,6 +92,14 @@ class Op(Generic[Arguments]):
         """Whether a step program takes the call. On a GPU it has kernels that eager calls lack."""
         return True
 
+    def saving(self, args: Arguments) -> int | None:
+        """Roughly the nanoseconds that the CPU kernels save, forward and backward, over the code
+        that `torch.compile` makes of the reference. None keeps the kernels at every size.
+
+        It is an int because a trace with dynamic sizes would make a float constant symbolic.
+        """
+        return None
+
     def reference(self, args: Arguments) -> Sequence[Tensor]:
         raise NotImplementedError
 

@@ -17,6 +17,8 @@ from .router import register, route
 _LONG_ROW = 128
 _NAMES = (*LIKELIHOODS, "categorical")  # the last has an op of its own
 _SPREADS = {"gaussian": "logvar", "negative_binomial": "log_dispersion"}
+# `Op.saving` for each element. The negative binomial's reference is too slow to compile and to run.
+_SAVINGS = {"squared_error": 0, "gaussian": 0, "bernoulli": 2, "poisson": 13}
 
 
 class _Arguments(NamedTuple):
@@ -58,6 +60,10 @@ class ReconstructionLoss(Op[_Arguments]):
             checks.broadcasts(name, args.spread, "output", args.output.shape)
         if args.mask is not None:
             checks.broadcasts("mask", args.mask, "target", args.target.shape)
+
+    def saving(self, args: _Arguments) -> int | None:
+        each = _SAVINGS.get(args.likelihood)
+        return None if each is None else each * args.output.numel()
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         nll = reference.reconstruction_loss(

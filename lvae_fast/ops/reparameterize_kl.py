@@ -82,6 +82,10 @@ class ReparameterizeKl(Op[_Arguments]):
         elif seed.numel() != 1:
             raise ValueError(f"seed must have one element, not shape {tuple(seed.shape)}")
 
+    def saving(self, args: _Arguments) -> int | None:
+        # A seed's noise must be the kernel's, and the reference makes that in slow int64 steps.
+        return None if args.eps is None else 2 * args.mu.numel()
+
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
         return reference.reparameterize_kl(
             args.mu,

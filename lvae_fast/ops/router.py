@@ -5,6 +5,7 @@
 | under `torch.func`, forward-mode AD or `jit.trace`   | the reference                        |
 | being exported to ONNX                               | the reference                        |
 | in a step that is being recorded                     | a launch in the recording's list     |
+| compiled for the CPU, and too small to repay a call  | the reference                        |
 | compiled, exported or under a dispatch mode          | the op registered as `lvae_fast::*`  |
 | on plain tensors, on the CPU or a CUDA device        | an `autograd.Function` on the kernel |
 | anything else: subclasses, meta, MPS, empty tensors  | the reference                        |
@@ -17,11 +18,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from . import library, native
 from .internals import (
     autograd_function,
+    constant_when_traced,
     current_dispatch_mode,
     dispatch_modes,
     in_forward_ad,
@@ -32,8 +34,11 @@ from .native import signature
 from .op import Call, Floats, Ints, Launch, Op, Tensors, backward_launch, reference_backward
 from .plans import planned, remember
 from .recording import Recording, record
+from .sizes import holds_at_every_size
 
 MAX_AXES = 7  # the kernels' limit, less one for samples
+# The nanoseconds that a registered op and its backward op add to a compiled graph.
+CALL_COST = 60_000
 _PLAIN = (Tensor, nn.Parameter)
 
 
@@ -68,6 +73,7 @@ def route(op: Op, tensors: tuple[Any, ...], ints: Ints, floats: Floats) -> Seque
         or tensors[0].ndim > MAX_AXES
         or not (tensors[0].is_cpu or tensors[0].is_cuda)
         or not (op.can_record(args) if recording else op.has_kernel(args))
+        or (is_dynamo_compiling() and _compiler_is_faster(op, args, tensors[0]))
     ):
         return op.reference(args)
     save = is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
@@ -76,6 +82,18 @@ def route(op: Op, tensors: tuple[Any, ...], ints: Ints, floats: Floats) -> Seque
     if traced:
         return library.call(op.name, call, save)
     return remember(op.known, key, _Known(op, call, save)).run(tensors)
+
+
+def _compiler_is_faster(op: Op, args: Any, like: Tensor) -> bool:
+    """Where dynamic sizes leave it open, the kernel runs: at worst it loses the cost of a call."""
+    saving = None if native.is_gpu(like) or _is_for_export() else op.saving(args)
+    return saving is not None and holds_at_every_size(saving < CALL_COST)
+
+
+@constant_when_traced
+def _is_for_export() -> bool:
+    """Called for real, because in some versions of torch a traced `is_exporting` is always true."""
+    return is_exporting()
 
 
 def _check_devices(op: Op, tensors: Tensors) -> None:

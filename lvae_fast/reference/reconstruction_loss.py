@@ -5,8 +5,15 @@ import torch
 from torch import Tensor
 
 from .categorical_loss import categorical_loss
-from .common import precision, reduce, scaled_by, softplus
+from .common import precision, reduce, scaled_by
 from .counts import negative_binomial_nll, poisson_nll
+
+
+def _bernoulli_nll(logit: Tensor, target: Tensor) -> Tensor:
+    """target * softplus(-logit) + (1 - target) * softplus(logit), which share one logarithm."""
+    negative = logit < 0
+    size = torch.where(negative, -logit, logit)  # unlike `abs`, it has a derivative at 0
+    return torch.where(negative, target, 1 - target) * size + torch.log1p(torch.exp(-size))
 
 
 def _elementwise(likelihood: str, output: Tensor, target: Tensor, spread: Tensor) -> Tensor:
@@ -15,7 +22,7 @@ def _elementwise(likelihood: str, output: Tensor, target: Tensor, spread: Tensor
     if likelihood == "gaussian":
         return 0.5 * ((output - target) ** 2 * torch.exp(-spread) + spread + math.log(2 * math.pi))
     if likelihood == "bernoulli":
-        return target * softplus(-output) + (1 - target) * softplus(output)
+        return _bernoulli_nll(output, target)
     if likelihood == "poisson":
         return poisson_nll(output, target)
     return negative_binomial_nll(output, target, spread)

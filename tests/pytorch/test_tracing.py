@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 
 import lvae_fast as lv
-from lvae_fast.ops import library, native
+from lvae_fast.ops import library, native, router
 from lvae_fast.ops.mlp import suits_kernels
 
 
@@ -19,20 +19,30 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def kernels_at_every_size(monkeypatch):
+    monkeypatch.setattr(router, "CALL_COST", 0)
+
+
 def our_ops(graph):
     return [node.target for node in graph.nodes if str(node.target).startswith("lvae_fast")]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_one_graph_on_the_kernels_for_every_batch_size(name):
+def watched(function, **options):
+    """The compiled function, and a list that gets our ops in each forward and backward graph."""
+
     def keep(module, _):
         graphs.append(our_ops(module.graph))
         return torch._functorch.aot_autograd.make_boxed_func(module)
 
-    graphs, case = [], CASES[name]()
-    compiled = torch.compile(
-        case, backend=aot_autograd(fw_compiler=keep), fullgraph=True, dynamic=True
-    )
+    graphs, backend = [], aot_autograd(fw_compiler=keep)
+    return torch.compile(function, backend=backend, fullgraph=True, **options), graphs
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_graph_on_the_kernels_for_every_batch_size(name, kernels_at_every_size):
+    case = CASES[name]()
+    compiled, graphs = watched(case, dynamic=True)
     for rows in (11, 29, 200):
         inputs = case.inputs(rows)
         assert_close(both_ways(case, inputs, compiled), both_ways(case.twin(), inputs))
@@ -41,7 +51,66 @@ def test_one_graph_on_the_kernels_for_every_batch_size(name):
     )
 
 
-def test_inductor(home):
+@pytest.mark.parametrize(
+    "name", ["gaussian", "bernoulli", "categorical_loss", "ClassifierHeads", "MLP"]
+)
+def test_small_calls_are_left_to_the_compiler(name):
+    case = CASES[name]()
+    (compiled, graphs), inputs = watched(case), case.inputs()
+    assert_close(both_ways(case, inputs, compiled), both_ways(case, inputs))
+    assert graphs == [[], []]
+
+
+def test_what_keeps_a_compiled_call_on_the_kernels(monkeypatch):
+    def kernels(function, x):
+        torch.compiler.reset()
+        compiled, graphs = watched(function)
+        with torch.no_grad():
+            compiled(x)
+        return len(graphs[0])
+
+    def bernoulli(x):
+        return lv.reconstruction_loss(x, x, "bernoulli")
+
+    small, network = torch.rand(8, 4), lv.MLP.from_widths([4, 3])
+    assert kernels(bernoulli, torch.rand(128, 784)) == 1
+    assert kernels(lambda x: lv.reparameterize_kl(x, x, seed=3), small) == 1
+    assert kernels(lambda x: lv.reparameterize_kl(x, x, eps=x), small) == 0
+    with torch.autocast("cpu"):
+        assert kernels(network, small) == 1
+    monkeypatch.setattr(native, "is_gpu", lambda tensor: True)
+    assert (
+        router._compiler_is_faster(sys.modules["lvae_fast.ops.soft_floor"]._OP, None, small)
+        is False
+    )
+
+
+def test_a_dynamic_batch_has_one_graph_on_both_sides_of_a_threshold():
+    def losses(x):
+        return [lv.reconstruction_loss(x, x, name) for name in ("squared_error", "bernoulli")]
+
+    compiled, graphs = watched(losses)
+    for rows in (3, 5000):
+        x = torch.rand(rows, 16)
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=10_000)
+        assert_close(compiled(x), losses(x))
+    assert [len(ops) for ops in graphs] == [1], "the squared error alone is left to the compiler"
+
+
+def test_a_models_small_ops_compile_as_kernels(kernels_at_every_size):
+    model, x, y = lv.GuidedVAE(3, 2, 1, 4), torch.randn(6, 3), torch.rand(6, 1).round()
+    model.set_statistics(x, y)
+    compiled, graphs = watched(model)
+    ours, eager = (
+        torch.autograd.grad(run(x, y, seed=1).loss, list(model.parameters()))
+        for run in (compiled, model)
+    )
+    assert_close(ours, eager)
+    names = {op.name().removeprefix("lvae_fast::") for op in graphs[0]}
+    assert names >= {"standardize", "soft_floor", "confine", "class_moments"}
+
+
+def test_inductor(home, kernels_at_every_size):
     def everything(batches):
         return [y for case, inputs in zip(cases, batches, strict=True) for y in case(*inputs)]
 
