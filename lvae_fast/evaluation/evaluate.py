@@ -8,7 +8,7 @@ from ..data import Data, Labels, Stream, Table
 from ..data.containers import is_pandas
 from ..data.loaders import seeded
 from ..data.names import row_positions
-from ..likelihoods.scaling import Moments
+from ..likelihoods.moments import Moments
 from ..models import GuidedVAE
 from ..models.batch import as_batch, as_conditions
 from ..models.calls import rows_at_once

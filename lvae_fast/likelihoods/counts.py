@@ -186,7 +186,7 @@ class Counts(Likelihood):
         mean = torch.add(output, member(self, "log_mean"), out=out).exp_()
         if (factor := self._relative(size_factor)) is not None:
             if self.library is not None:
-                factor = factor * (self.log_mean.exp().sum() / mean.sum(1, keepdim=True))
+                factor = factor * self.library.to_typical(mean, self.log_mean)
         elif self.library is not None:
             factor = self.library.departures(mean, noise, generator)
         else:

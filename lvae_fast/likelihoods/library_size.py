@@ -71,6 +71,10 @@ class LibrarySize(nn.Module):
         units = actual[:, 0] if reduction == "sample" else actual.sum() / max(actual.shape[0], 1)
         return actual - expected, nll + units
 
+    def to_typical(self, mean: Tensor, log_typical: Tensor) -> Tensor:
+        """`[B, 1]`, the factors that give the rows of means the typical row's total."""
+        return _totals(log_typical.exp(), None) / mean.sum(1, keepdim=True)
+
     def departures(self, mean: Tensor, noise: bool, generator: torch.Generator | None) -> Tensor:
         """The factor between each row's total and the sum of its means: drawn, or on average."""
         variance = self.logvar().exp()

@@ -15,7 +15,7 @@ from .calls import Call
 from .condition import Classes, ClassesAndValues, Condition, Values
 from .core import CLAMP, Autoencoder, Sizes
 from .defaults import build_for_data, conditions_of
-from .generation import observe
+from .generation import observe_changed
 from .modes import inference
 
 
@@ -122,13 +122,13 @@ class CVAE(Autoencoder):
 
         def moved(chunk: Chunk) -> Tensor:
             batch = as_batch(self, *chunk.data)
-            z = self.posterior(batch)[0]
+            z = mu = self.posterior(batch)[0]
             new = as_conditions(self, targets(chunk), len(z))
             if self.learned_prior:
                 priors: list[Any] = [self.prior(c) for c in (batch.c, new)]
                 (old_mean, old_logvar), (new_mean, new_logvar) = priors
                 z = new_mean + (z - old_mean) * torch.exp(0.5 * (new_logvar - old_logvar))
-            return observe(self, z, new, chunk.data.size_factor)
+            return observe_changed(self, batch, mu, z, new, chunk.data.size_factor)
 
         return call.rows(moved)
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ..data import Attributes, Form, Labels, Numbers, Schema, Table
+from ..data import Attributes, Form, Labels, Numbers, Schema
 from ..data.names import own_names
 from ..data.reading import labels_of
 from ..ops import checks
 from .core import Autoencoder
+from .count_defaults import are_counts, count_defaults
 from .image_defaults import are_images, image_defaults
 from .table_defaults import is_table, table_defaults
 from .training_defaults import TrainingDefaults
@@ -33,8 +34,9 @@ def build_for_data(
     """A model for `x`. `given` are the user's arguments, which win over all others."""
     defaults = defaults_for(x, given, is_guided="n_attributes" in label_arguments)
     arguments = {**defaults.arguments, **label_arguments, **given}
-    if isinstance(defaults.form, Table):  # whose name alone does not say what the columns are
-        arguments["likelihood"] = defaults.arguments["likelihood"]
+    chosen = defaults.arguments["likelihood"]
+    if isinstance(chosen, dict) and chosen["name"] == given.get("likelihood"):
+        arguments["likelihood"] = chosen  # the name alone leaves out what the data decides
     if "n_attributes" in arguments and "latent_dim" not in given:
         arguments["latent_dim"] += _guided_coordinates(arguments["n_attributes"])
     model = kind(**arguments)
@@ -44,6 +46,8 @@ def build_for_data(
 
 def defaults_for(x: Any, given: Mapping[str, Any], is_guided: bool = False) -> Defaults:
     """Each kind of data has a branch here."""
+    if are_counts(x, given):
+        return Defaults(*count_defaults(x, given))
     if is_table(x, given):
         return Defaults(*table_defaults(x))
     if are_images(x, given):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..ops import reparameterize_kl
 from ..ops.internals import has_other_hooks, is_customised, member
 from ..ops.router import can_read
-from .batch import as_size_factors
+from .batch import Batch, as_size_factors
 from .core import Autoencoder
 
 _LARGE = 2**22  # bytes
@@ -35,6 +35,19 @@ def observe(
     else:
         x = likelihood.mean(output, size_factor, reuse)
     return x if len(shape) == 1 else x.unflatten(1, shape)
+
+
+def observe_changed(
+    model: Autoencoder, batch: Batch, mu: Tensor, z: Tensor, c: Any, size_factor: Any
+) -> Tensor:
+    """`observe` for the rows of a batch, whose codes `mu` have become `z` and conditions `c`.
+
+    A size that the likelihood took from a row itself changes as the model's expected total does.
+    """
+    if size_factor is None and (own := batch.target.size_factor) is not None:
+        old, new = (observe(model, *each).flatten(1).sum(1) for each in ((mu, batch.c), (z, c)))
+        size_factor = own * new / old
+    return observe(model, z, c, size_factor)
 
 
 def generate(

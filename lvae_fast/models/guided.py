@@ -18,7 +18,7 @@ from .batch import Batch, as_batch, on_device
 from .calls import Call
 from .core import ModelOutput, Sizes
 from .defaults import attributes_of, build_for_data
-from .generation import observe
+from .generation import observe_changed
 from .mixture import some_rows
 from .modes import inference
 from .residual import Residual, without_unused
@@ -179,9 +179,11 @@ class GuidedVAE(VAE):
             )
 
         def edited(chunk: Chunk) -> Tensor:
-            z = self.posterior(as_batch(self, *chunk.data))[0].clone()
+            batch = as_batch(self, *chunk.data)
+            mu = self.posterior(batch)[0]
+            z = mu.clone()
             z[:, own] = means
-            return observe(self, z, None, chunk.data.size_factor)
+            return observe_changed(self, batch, mu, z, None, chunk.data.size_factor)
 
         return Call.on_data(self, x, None, mask, size_factor).rows(edited)
 

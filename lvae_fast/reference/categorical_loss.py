@@ -6,7 +6,6 @@ from torch import Tensor
 
 from .common import precision, reduce
 
-
 _LEAST_VARIANCE = 1e-3
 
 
