@@ -176,6 +176,6 @@ class Likelihood(nn.Module):
     def expectations(self, output: Tensor, size_factor: Tensor | None) -> Tensor:
         return self.mean(output, size_factor, False)
 
-    def best_guess(self, expectations: Tensor) -> Tensor:
-        """In the data's units."""
+    def best_guess(self, expectations: Tensor, known: Tensor | None = None) -> Tensor:
+        """In the data's units. `known` has the rows' observed values, and NaN for the others."""
         return expectations

@@ -150,14 +150,32 @@ class Table(Likelihood):
     def expectations(self, output: Tensor, size_factor: Tensor | None) -> Tensor:
         return torch.cat(self._probabilities(output)).T
 
-    def best_guess(self, expectations: Tensor) -> Tensor:
-        columns = expectations.split(self.classes, 1)
+    def best_guess(self, expectations: Tensor, known: Tensor | None = None) -> Tensor:
+        columns = list(expectations.split(self.classes, 1))
+        self._follow_rules(columns, known)
         codes = [own.argmax(1).to(own.dtype) for own in columns[self.ordinal :]]
         if self.ordinal:
             levels = self.levels.to(expectations).split(self.classes[: self.ordinal])
             numbers = zip(columns, levels, strict=False)
             codes = [_place(own @ means, means) for own, means in numbers] + codes
         return torch.stack(codes, 1)
+
+    def _follow_rules(self, columns: list[Tensor], known: Tensor | None) -> None:
+        """Makes the probabilities `[B, classes]` of determined columns and their sources agree."""
+        for column, source, mapping in self.determined:
+            if known is None:
+                break
+            own, follower = known[:, source, None], known[:, column, None]
+            is_possible = follower.isnan() | (follower == known.new_tensor(mapping))
+            is_given = own == torch.arange(len(mapping), device=known.device)
+            odds = (columns[source] + 1e-12) * is_possible + 1e-24  # the row may break the rule
+            odds = torch.where(own.isnan(), odds, is_given)
+            columns[source] = odds / odds.sum(1, keepdim=True)
+        for column, source, mapping in self.determined:
+            places = torch.tensor(mapping, device=columns[source].device)
+            columns[column] = torch.zeros_like(columns[column]).index_add(
+                1, places, columns[source]
+            )
 
     def _whole(self, output: Tensor) -> Tensor:
         """With the smooth numbers' logits before the decoder's."""

@@ -60,7 +60,8 @@ def _guess(
         completed = batch._replace(
             target=likelihood.target(filled, None, size_factor, model.anchor.dtype)
         )
-    return likelihood.best_guess((torch.stack(log_masses).softmax(0) * torch.stack(means)).sum(0))
+    mean = (torch.stack(log_masses).softmax(0) * torch.stack(means)).sum(0)
+    return likelihood.best_guess(mean, torch.where(mask[::count], x[::count], torch.nan))
 
 
 def _propose(

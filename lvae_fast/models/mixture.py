@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 _MOST_COMPONENTS, _ROWS_FOR_A_COMPONENT = 16, 200
-_MOST_ROWS, _LEAST_DRAWS, _MOST_COORDINATES = 2**14, 2**12, 32
-_ITERATIONS = 60
-_LEAST_VARIANCE = 0.01  # of an active coordinate's posterior mean
+_MOST_ROWS, _LEAST_DRAWS, _MOST_COORDINATES = 2**14, 2**13, 32
+_ITERATIONS = 40
+_LEAST_VARIANCE = 0.05  # of an active coordinate's posterior mean
 
 
 class Mixture(nn.Module):

@@ -38,12 +38,15 @@ def table_defaults(x: Any) -> tuple[Table, dict[str, Any], TrainingDefaults]:
     classes = [len(counts) for counts in likelihood["counts"][: len(form.columns)]]
     determined = dependencies(form.encode("x", x).numpy()[:, : len(classes)], classes)
     rows, is_wide = x.shape[0], len(form.columns) > 48
+    # The layers that touch the classes take most of the time, so with many they are narrower.
+    has_many_classes = sum(classes[len(form.smooth) :]) > 200 and not is_wide
     arguments = {
         "data_dim": form.shape,
         "likelihood": {**likelihood, "determined": determined},
         "latent_dim": 32 if is_wide else 16,
-        "hidden": 256 if is_wide else 128,
+        "hidden": 256 if is_wide else (64, 128) if has_many_classes else 128,
     }
     batch_size = 2 ** round(math.log2(rows / _STEPS_IN_AN_EPOCH))
     batch_size = min(max(batch_size, 16), 128 if rows < 2**16 else 256)
-    return form, arguments, TrainingDefaults(lr=2e-3, batch_size=batch_size, warmup_epochs=20)
+    lr = 5e-3 if has_many_classes and batch_size >= 128 else 2e-3
+    return form, arguments, TrainingDefaults(lr=lr, batch_size=batch_size, warmup_epochs=20)

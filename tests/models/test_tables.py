@@ -117,6 +117,21 @@ def test_tiny_tables(x):
     )
 
 
+def test_a_column_that_another_determines_follows_it():
+    """Even with an untrained decoder, which would pair them at random."""
+    town = pd.Series(np.random.default_rng(0).choice(["Lyon", "Nice", "Rome"], 90))
+    x = pd.DataFrame(
+        {"code": np.where(town == "Rome", 39, 33), "town": town, "odd": town.index % 2}
+    )
+    model = lv.VAE.for_data(x, hidden=4)
+    rows = model.sample(200)
+    assert ((rows.code == 39) == (rows.town == "Rome")).all()
+    assert len(rows.drop_duplicates()) == 6
+    holed = pd.DataFrame({"code": [None, None, 39], "town": ["Rome", "Nice", None], "odd": 0})
+    filled = model.impute(holed, samples=1)
+    assert filled.code.tolist() == [39, 33, 39] and filled.town[2] == "Rome"
+
+
 def test_the_likelihood_that_is_asked_for_wins():
     numbers = np.random.default_rng(0).integers(5, size=(30, 2))
     assert lv.VAE.for_data(pd.DataFrame(numbers), likelihood="gaussian").likelihood == "gaussian"
