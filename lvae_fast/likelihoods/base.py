@@ -106,7 +106,7 @@ class Likelihood(nn.Module):
             raise ValueError(f"size_factor belongs to count likelihoods, not to {self.name!r}")
 
     def check_ending(self, ending: Ending) -> None:
-        """Refuses a decoder that `link` cannot read, or that cannot give the training data."""
+        """Refuses a decoder that `link` cannot read."""
         raise ending.refusal(f"which the {self.name!r} likelihood cannot read", "unbounded values")
 
     # Statistics, which are gathered from the training data a chunk at a time.

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 class Ending(NamedTuple):
     name: str
-    least: float
     most: float
 
     def refusal(self, reason: str, output: str) -> ValueError:
@@ -20,17 +19,17 @@ class Ending(NamedTuple):
         )
 
 
-SIGMOID = Ending("Sigmoid", 0, 1)
-SOFTMAX = Ending("Softmax", 0, 1)
-LOG_SOFTMAX = Ending("LogSoftmax", -math.inf, 0)
+SIGMOID = Ending("Sigmoid", 1)
+SOFTMAX = Ending("Softmax", 1)
+LOG_SOFTMAX = Ending("LogSoftmax", 0)
 # By the name of a layer or an autograd node. Files hold positions in it, so only add at its end.
 ENDINGS = {
     "sigmoid": SIGMOID,
-    "hardsigmoid": Ending("Hardsigmoid", 0, 1),
+    "hardsigmoid": Ending("Hardsigmoid", 1),
     "softmax": SOFTMAX,
     "logsoftmax": LOG_SOFTMAX,
-    "tanh": Ending("Tanh", -1, 1),
-    "relu": Ending("ReLU", 0, math.inf),
-    "softplus": Ending("Softplus", 0, math.inf),
-    "exp": Ending("exp", 0, math.inf),
+    "tanh": Ending("Tanh", 1),
+    "relu": Ending("ReLU", math.inf),
+    "softplus": Ending("Softplus", math.inf),
+    "exp": Ending("exp", math.inf),
 }

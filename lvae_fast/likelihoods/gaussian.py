@@ -37,23 +37,13 @@ class Gaussian(Likelihood):
             torch.full((self.features,), initial_logvar(self.features))
         )
         self.register_buffer("least_logvar", torch.full((self.features,), LEAST_LOGVAR))
-        self.data_range: tuple[float, float] | None = None
 
     def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self.scaling.data_dtype(dtype)
 
     def check_ending(self, ending: Ending) -> None:
-        if self.data_range is None:
-            return
-        least, most = self.data_range
-        margin = (most - least) / 4  # for noise about means that are within the range
-        if least < ending.least - margin or most > ending.most + margin:
-            reason = f"which cannot reach data that runs from {least:g} to {most:g}"
-            raise ending.refusal(reason, "standardised means")
-
-    def link(self, result: Tensor, ending: Ending) -> Tensor:
-        """Such a decoder gives means in the data's units."""
-        return self.scaling(result)
+        reason = "but the data is standardised, and so has no such bounds"
+        raise ending.refusal(reason, "standardised means")
 
     def lacks_statistics(self) -> bool:
         return not self.scaling.is_set
@@ -69,7 +59,6 @@ class Gaussian(Likelihood):
         return self.scaling.summarize(x, mask, dtype, first_row)
 
     def set_statistics(self, summary: Spread) -> None:
-        self.data_range = float(summary.moments.least.min()), float(summary.moments.most.max())
         # A constant feature's variance could only fall, and a held-out value that differs would
         # then cost more with every epoch. Its scale is tiny already.
         is_constant = self.scaling.set(summary).is_constant

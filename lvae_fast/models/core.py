@@ -242,6 +242,7 @@ class Autoencoder(DataStatistics):
                 read_graph(likelihood, out)
         if likelihood.ending is None:
             return out
+        likelihood.check_ending(likelihood.ending)
         return likelihood.link(out.flatten(1), likelihood.ending).reshape(out.shape)
 
     def apply_statistics(self, summaries: Mapping[str, Any]) -> None:

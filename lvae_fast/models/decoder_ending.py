@@ -38,10 +38,7 @@ def read_graph(likelihood: Likelihood, result: Tensor) -> None:
     if name == "Mlp":  # whose last activation is fused
         known = node.known
         name = known.op.named(Call(known.needs, *known.options)).network.activations[-1]
-    ending = _named(name)
-    if ending is not None:
-        likelihood.check_ending(ending)
-    likelihood.set_ending(ending)
+    likelihood.set_ending(_named(name))
 
 
 def _named(name: str) -> Ending | None:

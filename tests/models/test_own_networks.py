@@ -62,28 +62,22 @@ DECODERS = {
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "gaussian"])
 @pytest.mark.parametrize("name", DECODERS)
-def test_a_decoder_that_ends_in_a_sigmoid_gives_the_means(tmp_path, name, likelihood):
+def test_a_decoder_that_ends_in_a_sigmoid_is_refused_untrained(name, likelihood):
     x, model = torch.rand(50, 2, 3), lv.VAE((2, 3), 2, 8, likelihood, decoder=DECODERS[name]())
     if name == "edited":
         model.decoder.append(nn.Sigmoid())
-    fit(model, x, epochs=1)
-    model.save(tmp_path / "model")
-    model = lv.load(tmp_path / "model", decoder=DECODERS[name]())
-    out = model(x)
-    mean = model.decoder(out.z).view(-1, 2, 3)
-    torch.testing.assert_close(model.decode(out.z), mean)
-    if likelihood == "bernoulli":
-        expected = nn.functional.binary_cross_entropy(mean, x, reduction="sum") / len(x)
-        parameters = list(model.decoder.parameters())
-        found, expected = ((t, torch.autograd.grad(t, parameters)) for t in (out.nll, expected))
-        torch.testing.assert_close(found, expected)
+    before = copy.deepcopy(list(model.parameters()))
+    for call in (lambda: fit(model, x), lambda: model(x))[: 1 if name == "edited" else 2]:
+        with pytest.raises(ValueError, match=r"ends in Sigmoid.*Remove"):
+            call()
+    torch.testing.assert_close(list(model.parameters()), before, rtol=0, atol=0)
 
 
-def test_a_decoder_that_ends_in_a_sigmoid_does_not_train_to_grey():
-    x = torch.bernoulli(torch.full((256, 6), 0.1))
-    decoder = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 6), nn.Sigmoid())
-    fit(model := lv.VAE(6, 2, 8, "bernoulli", decoder=decoder), x)
-    assert model.sample(2000).mean().item() == pytest.approx(0.1, abs=0.03)
+def test_a_sigmoid_suits_the_squared_error():
+    model = lv.VAE((2, 3), 2, 8, "squared_error", decoder=DECODERS["functional"]())
+    fit(model, torch.rand(50, 2, 3), epochs=1)
+    z = torch.randn(4, 2)
+    assert torch.equal(model.decode(z), model.decoder(z))
 
 
 @pytest.mark.parametrize("ending", [nn.Softplus, nn.Softmax, nn.LogSoftmax])
@@ -102,7 +96,7 @@ def test_a_decoder_of_counts_may_give_factors_or_shares(ending):
         ("bernoulli", nn.Tanh, 1),
         ("bernoulli", nn.ReLU, 1),
         ("poisson", nn.Sigmoid, 9),
-        ("gaussian", nn.Sigmoid, 255),
+        ("gaussian", nn.Tanh, 1),
     ],
 )
 def test_an_ending_that_cannot_give_the_data_is_refused(likelihood, ending, scale):
