@@ -15,6 +15,7 @@ MODELS: dict[str, Any] = {
     kind.__name__: kind for kind in (VAE, CVAE, GuidedVAE, UnsupervisedGuidedVAE)
 }
 Networks = dict[str, nn.Module | None]
+_MOST_REPLACED = 2**26  # weights, beyond the number in the file
 
 
 def load(
@@ -34,12 +35,12 @@ def load(
     with files.blamed_on(path), torch.device("meta"):
         _check_counts(description["config"], tensors)
         complaint = _complaint(description, networks)
-        sketch = None if complaint else _built(description, networks)
+        sketch = None if complaint else _built(description, networks, tensors)
     if sketch is None:
         raise ValueError(f"{path} was saved with {complaint}")
     files.check_shapes(sketch, tensors, path)
     with restored_afterwards(cpu := torch.device("cpu")), cpu:
-        model = _built(description, networks)
+        model = _built(description, networks, tensors)
     files.restore(model, tensors, path, assign=True)
     with files.blamed_on(path):
         model.restore_derived(files.group(tensors, files.DERIVED))
@@ -77,7 +78,7 @@ def _complaint(description: Description, networks: Networks) -> str | None:
     return None
 
 
-def _built(description: Description, networks: Networks) -> Any:
+def _built(description: Description, networks: Networks, tensors: State) -> Any:
     edited = {
         name: edits.rebuilt(outline) if networks.get(name) is None else networks[name]
         for name, outline in description.get("edits", {}).items()
@@ -85,7 +86,15 @@ def _built(description: Description, networks: Networks) -> Any:
     networks = {name: edited.get(name, network) for name, network in networks.items()}
     model = MODELS[description["model"]](**description["config"], **networks)
     model.own_networks = list(description["own_networks"])
+    # A part that an edit replaces is built first, and no tensor of the file vouches for its size.
+    room = _MOST_REPLACED + sum(tensor.numel() for tensor in tensors.values())
     for name, part in edited.items():
+        if getattr(model, name) is not part and _size(getattr(model, name)) > room:
+            raise ValueError(f"the {name} that was replaced is far larger than the file")
         setattr(model, name, part)
     model.restore(description)
     return model
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

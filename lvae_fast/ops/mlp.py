@@ -15,7 +15,7 @@ from ..reference.mlp import LEAKY_SLOPE
 from . import checks, native
 from .internals import any_autocast, constant_when_traced
 from .op import Call, Fields, Ints, Launch, Needs, Op, Tensors
-from .router import register, route
+from .router import is_for_export, register, route
 from .sizes import is_known
 
 ACTIVATIONS: tuple[str, ...] = native.cpu.activations
@@ -255,7 +255,7 @@ def suits_kernels(x: Tensor, weights: Sequence[Tensor], is_guidance: bool = Fals
     """Whether our kernels take these networks on `x`. On a GPU, large ones are faster on cuBLAS."""
     if not native.is_gpu(x):
         return True
-    if torch.compiler.is_exporting():  # whose graph must serve every batch size
+    if is_for_export():  # whose graph must serve every batch size
         return False
     first = weights[0].shape
     sizes = (math.prod(first[:-2]), first[-1], *[weight.shape[-2] for weight in weights])

@@ -86,12 +86,12 @@ def route(op: Op, tensors: tuple[Any, ...], ints: Ints, floats: Floats) -> Seque
 
 def _compiler_is_faster(op: Op, args: Any, like: Tensor) -> bool:
     """Where dynamic sizes leave it open, the kernel runs: at worst it loses the cost of a call."""
-    saving = None if native.is_gpu(like) or _is_for_export() else op.saving(args)
+    saving = None if native.is_gpu(like) or is_for_export() else op.saving(args)
     return saving is not None and holds_at_every_size(saving < CALL_COST)
 
 
 @constant_when_traced
-def _is_for_export() -> bool:
+def is_for_export() -> bool:
     """Called for real, because in some versions of torch a traced `is_exporting` is always true."""
     return is_exporting()
 

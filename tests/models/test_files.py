@@ -268,3 +268,14 @@ def test_a_file_is_checked_before_a_model_of_its_claimed_size_is_built(path, cla
     with pytest.raises(ValueError, match=r"does not fit the model|is damaged") as caught:
         lv.load(path)
     assert "allocate" not in str(caught.value)
+
+
+def test_edited_networks_do_not_let_a_file_claim_any_size(path):
+    model = lv.CVAE(3, 2, 2, 4, learned_prior=True)
+    for network in (model.encoder, model.decoder, model.prior_network):
+        network[1] = torch.nn.Tanh()
+    description = model.description()
+    claim = {"config": description["config"] | {"hidden": [10**7, 10**7]}}
+    files.write(path, model.state_dict(), description | claim)
+    with pytest.raises(ValueError, match="prior_network that was replaced is far larger"):
+        lv.load(path)

@@ -24,8 +24,7 @@ def test_the_kernels_run(case, monkeypatch):
     monkeypatch.setattr(native, "call", lambda *a: calls.append(a[1]) or call(*a))
     inputs = case.inputs()
     assert_close(both_ways(case, inputs), both_ways(case.twin(), inputs))
-    on_torch = inputs[0].is_cuda and case.name == "MLP"
-    assert len(calls) == (0 if on_torch else 2)
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("rows", [0, 1])
@@ -388,7 +387,7 @@ def test_saved_tensors_that_come_back_in_another_dtype(case):
         lambda t: t.double() if t.is_floating_point() else t, lambda t: t
     ):
         outputs = case(*inputs)
-    if isinstance(case.layer, lv.ReparameterizeKL) or (inputs[0].is_cuda and case.name == "MLP"):
+    if isinstance(case.layer, lv.ReparameterizeKL):
         pytest.skip("torch's own ops refuse this")
     grads = torch.autograd.grad(scalar(outputs), leaves(case, inputs))
     assert_close(grads, torch.autograd.grad(scalar(case(*inputs)), leaves(case, inputs)))
