@@ -56,18 +56,26 @@ std::optional<Adam> take_updates(const MlpBackward& backward, Adam& rest) {
 Index bytes_of(const Tensor& slot) { return slot.numel() * item_size(slot.dtype); }
 
 // The batch, if the step gains from phases, and otherwise 0. Threads do better to split a wide
-// layer or a short batch by features, and a long batch by blocks that stay in one cache.
+// layer or a short batch by features, and a long batch or many adversaries into parts that stay in
+// one cache.
 Index batch_for_phases(const Step& step) {
-  constexpr Index kFewestRows = 64, kMostRows = 256, kMostWeights = 300'000;
-  Index weights = 0;
+  constexpr Index kFewestRows = 64, kMostRows = 256;
+  constexpr Index kMostWeights = 300'000, kMostAdversaryWeights = 100'000;
+  const auto weights_of = [](const Network& network) {
+    Index total = 0;
+    for (const Tensor& layer : network.weights) total += layer.numel();
+    return total;
+  };
+  Index weights = 0, adversaries = 0;
   for (const Kernel& kernel : step.kernels) {
-    const Tensors* layers = nullptr;
-    if (const auto* p = std::get_if<MlpForward>(&kernel)) layers = &p->in.network.weights;
-    if (const auto* p = std::get_if<GuidanceLossForward>(&kernel)) layers = &p->adversary.weights;
-    for (std::size_t l = 0; layers && l < layers->size(); ++l) weights += (*layers)[l].numel();
+    if (const auto* p = std::get_if<MlpForward>(&kernel)) weights += weights_of(p->in.network);
+    if (const auto* p = std::get_if<GuidanceLossForward>(&kernel))
+      adversaries += weights_of(p->adversary);
   }
+  const bool is_narrow =
+      weights + adversaries <= kMostWeights && adversaries <= kMostAdversaryWeights;
   const Index batch = step.batch();
-  return batch >= kFewestRows && batch <= kMostRows && weights <= kMostWeights ? batch : 0;
+  return is_narrow && batch >= kFewestRows && batch <= kMostRows ? batch : 0;
 }
 
 class CpuProgram : public Program {
