@@ -49,7 +49,7 @@ def defaults_for(x: Any, given: Mapping[str, Any], is_guided: bool = False) -> D
     if are_counts(x, given):
         return Defaults(*count_defaults(x, given))
     if is_table(x, given):
-        return Defaults(*table_defaults(x))
+        return Defaults(*table_defaults(x, is_guided))
     if are_images(x, given):
         return Defaults(*image_defaults(x, is_guided and "likelihood" not in given))
     form = Numbers.of(x)

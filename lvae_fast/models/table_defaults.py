@@ -29,7 +29,7 @@ def is_table(x: Any, given: Mapping[str, Any]) -> bool:
     return not (is_numeric and any(given.get(name) for name in ("encoder", "decoder")))
 
 
-def table_defaults(x: Any) -> tuple[Table, dict[str, Any], TrainingDefaults]:
+def table_defaults(x: Any, is_guided: bool) -> tuple[Table, dict[str, Any], TrainingDefaults]:
     """The form, the constructor's arguments and the training defaults."""
     x = joined(raw_chunks(x), None) if isinstance(x, DataLoader | Dataset) else container("x", x)
     x = x.toarray() if is_scipy_sparse(x) else x
@@ -46,6 +46,9 @@ def table_defaults(x: Any) -> tuple[Table, dict[str, Any], TrainingDefaults]:
         "latent_dim": 32 if is_wide else 16,
         "hidden": 256 if is_wide else (64, 128) if has_many_classes else 128,
     }
+    if is_guided:
+        # A row holds only a few nats, so the usual weights would leave z only the attributes.
+        arguments |= {"excitation": 2.0, "reversal": 0.5}
     batch_size = 2 ** round(math.log2(rows / _STEPS_IN_AN_EPOCH))
     batch_size = min(max(batch_size, 16), 128 if rows < 2**16 else 256)
     lr = 5e-3 if has_many_classes and batch_size >= 128 else 2e-3

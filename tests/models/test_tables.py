@@ -159,3 +159,16 @@ def test_arrays_need_no_pandas(monkeypatch):
     model = lv.VAE.for_data(x)
     x[0, 0] = np.nan
     assert np.isfinite(model.impute(x, samples=1)).all()
+
+
+def test_a_guided_edit_changes_the_attribute_and_keeps_the_rest():
+    random = np.random.default_rng(0)
+    y, kind = pd.Series(random.random(1500) < 0.5, name="flag"), random.integers(0, 4, 1500)
+    marks = np.where(y ^ (random.random(1500) < 0.2), "on", "off")  # which only suggest the flag
+    x = pd.DataFrame({"mark": marks, "kind": np.array(list("abcd"))[kind]})
+    x["size"], x["noise"] = kind + random.normal(0, 0.1, 1500), random.normal(size=1500)
+    model = lv.GuidedVAE.for_data(x, y)
+    lv.fit(model, x, y, epochs=30, progress=False)
+    edited = model.edit(x[~y], "flag", True)
+    assert (edited["mark"] == "on").mean() > 0.9
+    assert (edited["kind"] == x[~y]["kind"]).mean() > 0.9
