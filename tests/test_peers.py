@@ -82,5 +82,6 @@ def compare_losses_with_jax():
 @pytest.mark.skipif(importlib.util.find_spec("optax") is None, reason="needs JAX and optax")
 def test_jax_has_pytorchs_loss():
     """In a process of its own, because JAX's threads make later forks unsafe."""
-    (outcome,) = measure_alone([partial(partial, compare_losses_with_jax)], 1, 300)
+    script = "import test_peers; test_peers.compare_losses_with_jax()"
+    (outcome,) = measure_alone([partial(partial, exec, script, {})], 1, 300)
     assert outcome is None

@@ -212,7 +212,7 @@ def test_a_tensor_without_memory_is_refused(cpu, launches):
 @pytest.mark.skipif(not (native.FOLDER / "cuda").is_dir(), reason="needs the CUDA build")
 def test_the_cuda_kernels_take_no_cpu_tensor(launches):
     with pytest.raises(ValueError, match=r"adam: parameters\[0\] must be on cuda:1, not cpu"):
-        launches["adam"](native.cuda(), (1, 0, None))
+        launches["adam"](native.cuda(), (1, 0, None, False))
 
 
 @needs_gpu

@@ -157,12 +157,14 @@ def fit_after_a_refused_capture(device_name):
 
 
 @pytest.mark.parametrize("device_name", GPUS)
-def test_torch_and_fit_work_after_cuda_has_refused_a_capture(device_name):
+def test_torch_and_fit_work_after_cuda_has_refused_a_capture(device_name, tmp_path):
     """In a process of its own, because a failure would spoil every later test."""
     folders = [str(folder) for folder in Path(__file__).parents[:2]]
     script = f"import sys; sys.path[:0] = {folders}; import test_cuda; "
     script += f"test_cuda.fit_after_a_refused_capture({device_name!r})"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 
