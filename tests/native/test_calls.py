@@ -94,10 +94,7 @@ def test_backward_may_get_its_tensors_in_another_layout(gpu, layout):
     call, inputs = network(9, [8, 12, 4], device=gpu)
     expected = results(lambda *x: call(lv.ops, *x), inputs)
 
-    def moved(tensor):
-        return laid_out(tensor, layout) if tensor.ndim > 1 else tensor.clone()
-
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, moved):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: laid_out(t, layout)):
         found = results(lambda *x: call(lv.ops, *x), inputs)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 

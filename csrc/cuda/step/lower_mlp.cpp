@@ -10,6 +10,10 @@ std::vector<void*> key_of(const MlpInput& in) {
   return key;
 }
 
+bool is_aligned(const Tensor& saved) {
+  return reinterpret_cast<std::uintptr_t>(saved.data) % 16 == 0;
+}
+
 // Moves `width` values for each row and group between tensors and the engine's padded layout.
 class Groups {
  public:
@@ -118,6 +122,7 @@ void Lowering::lower(const MlpForward& p) {
   const Array out = graph_.array(p.out);
   if (out.dtype != graph_.dtype && graph_.memory.is_for_step())
     throw Unsupported("a network's input has another dtype than the model");
+  if (!is_aligned(p.saved)) throw Unsupported("saved is not aligned to 16 bytes");
   const bool is_direct = out.dtype == graph_.dtype && !outputs.has_padding();
   const NetworkPass& pass = add_forward_pass(p.in, is_direct ? out : Array{}, p.saved);
   if (!is_direct) outputs.gather(pass.output(), out);
@@ -125,8 +130,9 @@ void Lowering::lower(const MlpForward& p) {
 
 void Lowering::lower(const MlpBackward& p) {
   if (!graph_.memory.is_for_step()) {
-    // A single call computes again whatever it needs of the forward pass and `saved` lacks.
-    add_forward_pass(p.in, {}, p.saved);
+    // A single call computes again whatever it needs of the forward pass and `saved` lacks. That is
+    // all of it if a hook has moved `saved` to where products cannot read it.
+    add_forward_pass(p.in, {}, is_aligned(p.saved) ? p.saved : Tensor{});
     const auto is_done = [&](const Node& node) {
       return p.saved && touches(node.writes, Access::of(p.saved));
     };
