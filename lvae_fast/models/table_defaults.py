@@ -40,7 +40,7 @@ def table_defaults(x: Any, is_guided: bool) -> tuple[Table, dict[str, Any], Trai
     rows, is_wide = x.shape[0], len(form.columns) > 48
     # The layers that touch the classes take most of the time, so with many they are narrower.
     has_many_classes = sum(classes[len(form.smooth) :]) > 200 and not is_wide
-    arguments = {
+    arguments: dict[str, Any] = {
         "data_dim": form.shape,
         "likelihood": {**likelihood, "determined": determined},
         "latent_dim": 32 if is_wide else 16,
