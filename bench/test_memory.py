@@ -1,13 +1,12 @@
 """Peak memory beyond the inputs, each contender in a fresh process. Linux only."""
 
 import multiprocessing
-import re
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import work
+from memory import megabytes, peak_of
 from ratios import OURS
 
 import lvae_fast as lv
@@ -37,17 +36,6 @@ OPS = {
     ),
     "MLP batch 4096, 784-400-400-40": (work.mlp, [4096, [784, 400, 400, 40]], "eager", 1),
 }
-
-
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def peak_of(run):
-    Path("/proc/self/clear_refs").write_text("5")  # starts the high-water mark again
-    before = megabytes("VmRSS")
-    run()
-    return megabytes("VmHWM") - before
 
 
 def op_peak(name, contender):

@@ -13,8 +13,7 @@ from lvae_fast.evaluation.report import ClassReport
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_every_model_has_a_report_and_is_left_alone(name, monkeypatch):
-    monkeypatch.setattr("lvae_fast.evaluation.probes._TRAINING_ROWS", 50)
+def test_every_model_has_a_report_and_is_left_alone(name):
     (model, x, y, options), twin = (specimen := make(name)), make(name)
     specimen.fit(), twin.fit()
     options, state = {k: v for k, v in options.items() if k != "free_bits"}, torch.get_rng_state()

@@ -26,6 +26,7 @@ class Form:
         result_type: what holds the user's rows, where `decode` leaves that to it.
         is_plain: whether tensors pass through `encode` as they are.
         is_costly: whether encoding takes long enough that `fit` should keep the codes.
+        least_rows: how many rows `encode` and `decode` need at a time to repay their fixed cost.
         masks_missing: whether NaN among the codes marks a value as not observed.
     """
 
@@ -34,6 +35,7 @@ class Form:
     names: Names | None = None
     result_type: ResultType | None = None
     is_plain, is_costly, masks_missing = False, True, False
+    least_rows = 1
 
     def encode(self, name: str, chunk: Any) -> Tensor:
         """Any rows of the argument `name`, in a dtype that does not depend on their values.

@@ -74,14 +74,17 @@ class Inputs:
         or as "c", gets the user's names for the argument, the row and the column.
         """
         size, (start, stop, _) = size or self.chunk_size(), rows.indices(self.rows)
-        for first in range(start, stop, size):
-            data = self.read(slice(first, min(first + size, stop)))
+        rows_read = self._rows_to_read(size)
+        for first in range(start, stop, rows_read):
+            data = self.read(slice(first, min(first + rows_read, stop)))
             try:
                 if check is not None:
                     check(data)
             except checks.BadValue as error:
                 raise self._blamed(error, first) from None
-            yield Chunk(data, self.first_row + first)
+            for offset in range(0, len(data.x), size):
+                part = data if len(data.x) <= size else data.part(slice(offset, offset + size))
+                yield Chunk(part, self.first_row + first + offset)
 
     def chunk_size(self) -> int:
         x = self.fields["x"]
@@ -91,7 +94,7 @@ class Inputs:
 
     def held(self, device: torch.device | None = None) -> "Inputs":
         """Ready to be read many times. See `Field.held`."""
-        size = self.chunk_size()
+        size = self._rows_to_read(self.chunk_size())
         fields = {role: field.held(device, size) for role, field in self.fields.items()}
         return Inputs(fields, self.selection)
 
@@ -109,6 +112,11 @@ class Inputs:
         is_held_out[shuffled(self.rows, 0, 0, held_out)] = True
         kept, left = (flags.nonzero()[:, 0] for flags in (~is_held_out, is_held_out))
         return Inputs(self.fields, kept), Inputs(self.fields, left)
+
+    def _rows_to_read(self, size: int) -> int:
+        """The least multiple of a chunk's size that the forms convert efficiently."""
+        least = max(1 if f.is_converted else f.form.least_rows for f in self.fields.values())
+        return math.ceil(least / size) * size
 
     def _joined(self, tensors: dict[str, Tensor]) -> Data:
         x, mask = tensors["x"], tensors.get("mask")

@@ -1,6 +1,6 @@
 """Results in the container and the dtypes that the user's data came in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +106,18 @@ def cast(array: np.ndarray, name: str, is_draw: bool) -> np.ndarray:
     # The largest 64-bit integers round up as floats, and would wrap.
     most = min(limits.max, limits.max >> 11 << 11) if dtype.itemsize == 8 else limits.max
     return np.rint(array, dtype=np.float64).clip(limits.min, most).astype(dtype)
+
+
+def regrouped(parts: Iterable[Tensor], least_rows: int) -> Iterator[Tensor]:
+    """The same rows, in parts that all but for the last have at least that many."""
+    waiting: list[Tensor] = []
+    for part in parts:
+        waiting.append(part)
+        if sum(map(len, waiting)) >= least_rows:
+            yield joined(waiting, None)
+            waiting = []
+    if waiting:
+        yield joined(waiting, None)
 
 
 def joined(parts: Iterable[Any], rows: int | None) -> Any:

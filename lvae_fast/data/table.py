@@ -33,6 +33,7 @@ class Table(Form):
     """
 
     kind = "table"
+    least_rows = 8192  # pandas takes as long to call on a column as to convert thousands of cells
 
     def __init__(
         self,

@@ -4,53 +4,43 @@ The adversary that a model trained against, like a linear probe, misses what a n
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import balanced_accuracy_score
+import torch
 from sklearn.model_selection import train_test_split
-from sklearn.neural_network import MLPClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
-from threadpoolctl import threadpool_limits
 
 from ..layers import Guidance
 from ..reference.labels import MISSING
+from .classifier import Classifier
 from .report import AttributeReport
 
-_TRAINING_ROWS = 6000
+_LEAST_ROWS = 4  # of a class that is scored
 
 
+@torch.inference_mode(False)
 def probe(features: np.ndarray, labels: np.ndarray, seed: int, of_labels: bool = False) -> float:
-    """The balanced accuracy on half the labelled rows of a classifier trained on the other half."""
+    """The balanced accuracy on half the labelled rows of a classifier trained on the other half.
+
+    With `of_labels`, the features are other attributes' labels, which a decision tree reads.
+    """
     classes, counts = np.unique(labels[labels != MISSING], return_counts=True)
-    classes = classes[counts >= 4]
-    if len(classes) < 2:
+    classes = classes[counts >= _LEAST_ROWS]
+    if len(classes) < 2 or not np.isfinite(features).all():
         return math.nan
     if features.shape[1] == 0:
         return 1 / len(classes)
-    rows = np.flatnonzero(np.isin(labels, classes))
+    rows, labels = np.flatnonzero(np.isin(labels, classes)), classes.searchsorted(labels)
     train, test = train_test_split(rows, test_size=0.5, stratify=labels[rows], random_state=seed)
     if of_labels:
-        classifier = DecisionTreeClassifier(
-            class_weight="balanced", max_leaf_nodes=32, random_state=seed
-        )
+        tree = DecisionTreeClassifier(class_weight="balanced", max_leaf_nodes=32, random_state=seed)
+        classifier = tree.fit(features[train], labels[train])
     else:
-        # Drawing each class equally often makes a rare one count, and fixes the number of steps.
-        random, each = np.random.default_rng(seed), _TRAINING_ROWS // len(classes) + 1
-        train = np.concatenate(
-            [np.resize(random.permutation(train[labels[train] == k]), each) for k in classes]
-        )
-        network = MLPClassifier((64, 64), learning_rate_init=3e-3, max_iter=30, random_state=seed)
-        classifier = make_pipeline(StandardScaler(), network)
-    with warnings.catch_warnings(), threadpool_limits(1, "blas"):  # small products
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        classifier.fit(features[train], labels[train])
-    return float(balanced_accuracy_score(labels[test], classifier.predict(features[test])))
+        classifier = Classifier(features[train], labels[train], seed)
+    is_right = classifier.predict(features[test]) == labels[test]
+    return float(np.mean(np.bincount(labels[test], is_right) / np.bincount(labels[test])))
 
 
 def attribute_reports(

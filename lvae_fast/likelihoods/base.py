@@ -173,6 +173,17 @@ class Likelihood(nn.Module):
 
     # Imputation, which averages `expectations` over many outputs and ends with `best_guess`.
 
+    def completed(
+        self,
+        x: Tensor,
+        mask: Tensor,
+        output: Tensor,
+        size_factor: Tensor | None,
+        generator: torch.Generator | None,
+    ) -> Tensor:
+        """`x` with a draw wherever the mask is False."""
+        return torch.where(mask, x, self.draw(output, size_factor, False, generator))
+
     def expectations(self, output: Tensor, size_factor: Tensor | None) -> Tensor:
         return self.mean(output, size_factor, False)
 

@@ -15,6 +15,7 @@ from .library_size import LibrarySize
 from .moments import Moments
 
 _LEAST_FACTOR = 1e-12
+Features = slice | Tensor  # which feature each place along a last axis belongs to
 
 
 class CountSummary(NamedTuple):
@@ -171,7 +172,27 @@ class Counts(Likelihood):
         generator: torch.Generator | None,
     ) -> Tensor:
         mean = self._mean(output, size_factor, reuse, noise=True, generator=generator)
-        rate = self.draw_rate(mean.to(precision(mean)), generator)
+        return self._counts(mean, slice(None), generator)
+
+    def completed(
+        self,
+        x: Tensor,
+        mask: Tensor,
+        output: Tensor,
+        size_factor: Tensor | None,
+        generator: torch.Generator | None,
+    ) -> Tensor:
+        """A count takes longer to draw than to decode, so only the missing ones are drawn."""
+        mean = self._mean(output, size_factor, reuse=False, noise=True, generator=generator)
+        rows, features = (~mask).nonzero(as_tuple=True)
+        drawn = self._counts(mean[rows, features], features, generator)
+        dtype = torch.promote_types(x.dtype, drawn.dtype)
+        return x.to(dtype).index_put((rows, features), drawn.to(dtype))
+
+    def _counts(
+        self, mean: Tensor, features: Features, generator: torch.Generator | None
+    ) -> Tensor:
+        rate = self.draw_rate(mean.to(precision(mean)), features, generator)
         return torch.poisson(rate, generator).to(mean.dtype)
 
     def _mean(
@@ -199,6 +220,8 @@ class Counts(Likelihood):
         """`log_mean` is complete: it includes the size factors."""
         return super().nll(log_mean, target, reduction)
 
-    def draw_rate(self, mean: Tensor, generator: torch.Generator | None) -> Tensor:
+    def draw_rate(
+        self, mean: Tensor, features: Features, generator: torch.Generator | None
+    ) -> Tensor:
         """The rate of the Poisson distribution that each count is drawn from."""
         raise NotImplementedError

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ..ops import reconstruction_loss
 from ..ops.internals import member, standard_gamma
 from .base import Target
-from .counts import Counts
+from .counts import Counts, Features
 
 
 class NegativeBinomial(Counts):
@@ -28,6 +28,8 @@ class NegativeBinomial(Counts):
             reduction=reduction,
         )
 
-    def draw_rate(self, mean: Tensor, generator: torch.Generator | None) -> Tensor:
-        theta = self.log_dispersion.to(mean.dtype).exp()
+    def draw_rate(
+        self, mean: Tensor, features: Features, generator: torch.Generator | None
+    ) -> Tensor:
+        theta = self.log_dispersion.to(mean.dtype).exp()[features]
         return mean * standard_gamma(theta.expand_as(mean), generator) / theta

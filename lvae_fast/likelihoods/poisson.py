@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from .counts import Counts
+from .counts import Counts, Features
 
 
 class Poisson(Counts):
@@ -9,5 +9,7 @@ class Poisson(Counts):
 
     name = "poisson"
 
-    def draw_rate(self, mean: Tensor, generator: torch.Generator | None) -> Tensor:
+    def draw_rate(
+        self, mean: Tensor, features: Features, generator: torch.Generator | None
+    ) -> Tensor:
         return mean

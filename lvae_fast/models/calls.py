@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data import Data, Inputs, Numbers, Schema, Stream, are_tensors
 from ..data.forms import shaped
 from ..data.inputs import Chunk
-from ..data.results import joined
+from ..data.results import joined, regrouped
 from ..ops import checks
 from ..ops.router import can_read
 from .core import Autoencoder
@@ -122,7 +122,9 @@ class Call(NamedTuple):
 
     def tensor(self, function: Callable[[Chunk], Tensor]) -> Tensor:
         """The function's results for all rows."""
-        return self._joined(function)
+        if self.source is None:
+            return function(self.only_chunk())
+        return self._joined(map(function, self.chunks), self.source.rows)
 
     def rows(
         self,
@@ -132,14 +134,15 @@ class Call(NamedTuple):
     ) -> Any:
         """As `tensor`, for rows of data. They come in the form of the model's x."""
         form = self.model.schema.x
-        whole = self._joined(lambda chunk: form.decode(function(chunk), is_draw, generator))
-        return form.finished(whole, None if self.source is None else self.source.labels)
-
-    def _joined(self, function: Callable[[Chunk], Any]) -> Any:
         if self.source is None:
-            return function(self.only_chunk())
-        join = _join if self.keeps_graph else _join_in_inference
-        return join(self.model, map(function, self.chunks), self.source.rows)
+            return form.finished(form.decode(function(self.only_chunk()), is_draw, generator), None)
+        codes = regrouped(map(function, self.chunks), form.least_rows)
+        parts = (form.decode(each, is_draw, generator) for each in codes)
+        return form.finished(self._joined(parts, self.source.rows), self.source.labels)
+
+    def _joined(self, results: Iterator[Any], rows: int | None) -> Any:
+        """The results are computed only now, as they are joined."""
+        return (_join if self.keeps_graph else _join_in_inference)(self.model, results, rows)
 
 
 def _join(model: Autoencoder, results: Iterator[Any], rows: int | None) -> Any:

@@ -55,8 +55,7 @@ def _guess(
         log_masses.append(log_weights.logsumexp(1, keepdim=True))
         chosen = torch.multinomial(weights, count, True, generator=generator)
         chosen += count * torch.arange(rows, device=chosen.device)[:, None]
-        drawn = likelihood.draw(output[chosen.flatten()], size_factor, False, generator)
-        filled = torch.where(mask, x, drawn)
+        filled = likelihood.completed(x, mask, output[chosen.flatten()], size_factor, generator)
         completed = batch._replace(
             target=likelihood.target(filled, None, size_factor, model.anchor.dtype)
         )

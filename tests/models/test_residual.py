@@ -35,11 +35,6 @@ def leaky_codes(rows, seed):
     return torch.tensor(x, dtype=torch.float32), y, free
 
 
-@pytest.fixture(autouse=True)
-def quick_probes(monkeypatch):
-    monkeypatch.setattr("lvae_fast.evaluation.probes._TRAINING_ROWS", 1500)
-
-
 @pytest.fixture(scope="module")
 def fitted():
     model = lv.GuidedVAE(6, 6, [2, 3], 4, "squared_error", encoder=Transparent())
