@@ -286,8 +286,14 @@ class Layers {
          line += kTileRows, p.a += kTileRows * p.a_row) {
       const Index height = least<Index>(kTileRows, lines.end - line);
       const auto at = [&](Index i) { return (line + i) * layer.in + column; };
-      for (Index i = 0; i < height; ++i) layer.update.prefetch(weight + at(i), at(i), p.columns);
-      multiply(p, {0, height});
+      // A core follows only so many cache misses at a time, so each tile asks for its own part.
+      for (Index first = 0; first < p.columns; first += kTileColumns<T>) {
+        Product<T> tile = p;
+        tile.b += first, tile.c += first, tile.columns = least(kTileColumns<T>, p.columns - first);
+        for (Index i = 0; i < height; ++i)
+          layer.update.prefetch(weight + at(i) + first, at(i) + first, tile.columns);
+        multiply(tile, {0, height});
+      }
       for (Index i = 0; i < height; ++i)
         layer.update.apply(weight + at(i), grad + i * kBlock, at(i), p.columns);
     }

@@ -14,6 +14,8 @@ constexpr int kTileVectors = 4;
 #else
 constexpr int kTileVectors = 2;
 #endif
+template <class T>
+constexpr Index kTileColumns = kTileVectors * kLanes<T>;
 
 template <class T>
 struct Product {
