@@ -61,7 +61,7 @@ def use_shim(monkeypatch, index, stream=0):
     monkeypatch.setattr(native, "is_gpu", lambda tensor: True)
     monkeypatch.setattr(mlp, "_cached_most_rows", lambda *a: module.most_rows(*a[:-1], index))
     for op in (mlp._MLP, mlp._HEADS, guidance._OP):  # whose plans depend on the device
-        monkeypatch.setattr(op, "known", {})
+        monkeypatch.setattr(op, "plans", {})
     monkeypatch.setattr(graphs, "capture", lambda work, *_, **__: work)
     return module
 

@@ -7,15 +7,16 @@ import types
 import pytest
 import torch
 from conftest import needs_gpu
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from lvae_fast import training
 from lvae_fast.ops import graphs, native
-from lvae_fast.ops.internals import WatchingMode, current_dispatch_mode
+from lvae_fast.ops.internals import DispatchMode
 from lvae_fast.training import step
 
 
-class Graph(WatchingMode):
+class Graph(DispatchMode):
     """Like a CUDA graph, it repeats the captured ops on the same memory, without the Python."""
 
     def __init__(self):
@@ -69,7 +70,7 @@ class Stream:
         return not self.is_busy
 
     def synchronize(self):
-        if isinstance(current_dispatch_mode(), Graph):
+        if isinstance(_get_current_dispatch_mode(), Graph):
             raise RuntimeError("operation not permitted when stream is capturing")
         self.is_busy = False
 

@@ -78,8 +78,7 @@ def _from_sparse_tensor(tensor: Tensor) -> Any:
     if tensor.layout is torch.sparse_csc:
         parts = tensor.values(), tensor.row_indices(), tensor.ccol_indices()
         return sparse.csc_array(tuple(part.numpy() for part in parts), tensor.shape).tocsr()
-    tensor = tensor.to_sparse_coo()
-    values, indices = internals.stored_values(tensor), internals.stored_indices(tensor)
+    indices, values = internals.coo_entries(tensor.to_sparse_coo())
     return sparse.coo_array((values.numpy(), tuple(indices.numpy())), tensor.shape).tocsr()
 
 

@@ -11,7 +11,7 @@ from ..ops import categorical_loss, mlp
 from ..ops.adam import Update, schedule_row
 from ..ops.batches import gather
 from ..ops.program import Link, Program
-from ..training.recorder import Recorder
+from ..ops.recording import recording
 from ..training.schedules import learning_rates
 
 _HIDDEN, _ACTIVATIONS = (64, 64), ("relu", "relu", "identity")
@@ -53,8 +53,8 @@ class Classifier:
         rows, schedule = torch.empty_like(batches[0]), torch.empty_like(schedules[:1])
         batch, target = x.new_empty(_BATCH, x.shape[1]), x.new_empty(_BATCH, 1)
         parameters = [p.requires_grad_() for p in self._weights + self._biases]
-        with torch.enable_grad(), Recorder() as recorder:
-            recorder.launches += [gather(x, rows, batch), gather(labels, rows, target)]
+        with torch.enable_grad(), recording() as launches:
+            launches += [gather(x, rows, batch), gather(labels, rows, target)]
             loss = categorical_loss(self._logits(batch), target, [len(parameters[-1])])
             grads = torch.autograd.grad(loss, parameters)
         updates = [
@@ -62,7 +62,7 @@ class Classifier:
             for p, grad in zip(parameters, grads, strict=True)
         ]
         inputs = [Link(batches, rows), Link(schedules, schedule)]
-        Program(x, recorder.launches, updates, schedule, inputs=inputs).run(_STEPS)
+        Program(x, launches, updates, schedule, inputs=inputs).run(_STEPS)
 
 
 def _balanced_batches(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:

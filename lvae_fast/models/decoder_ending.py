@@ -35,9 +35,9 @@ def read_graph(likelihood: Likelihood, result: Tensor) -> None:
     while (name := node.name().partition("Backward")[0]) in _PASSING_NODES:
         if (node := node.next_functions[0][0]) is None:
             return
-    if name == "Mlp":  # whose last activation is fused
-        known = node.known
-        name = known.op.named(Call(known.needs, *known.options)).network.activations[-1]
+    if name == "MlpFunction":  # whose last activation is fused
+        plan = node.plan
+        name = plan.op.named(Call(plan.needs, *plan.options)).network.activations[-1]
     likelihood.set_ending(_named(name))
 
 

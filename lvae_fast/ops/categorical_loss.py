@@ -7,6 +7,7 @@ from .. import reference
 from ..reference.common import precision
 from . import checks, native
 from .checks import REDUCTIONS
+from .function import KernelFunction
 from .op import Call, Fields, Ints, Launch, Op, Tensors
 from .reduction import reduced_to
 from .router import register, route
@@ -69,7 +70,7 @@ class CategoricalLoss(Op[_Arguments]):
         if args.mask is not None:
             checks.broadcasts("mask", args.mask, "target", target.shape)
 
-    def saving(self, args: _Arguments) -> int | None:
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
         """The reference has a softmax for each column."""
         return 15_000 * len(args.classes) + 4 * args.output.numel()
 
@@ -93,7 +94,11 @@ class CategoricalLoss(Op[_Arguments]):
         return Launch("categorical_loss_backward", fields, (grad_output, None, None, None))
 
 
-_OP = register(CategoricalLoss)
+class CategoricalLossFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `CategoricalLoss` name."""
+
+
+_OP = register(CategoricalLoss, CategoricalLossFunction)
 
 
 def categorical_loss(

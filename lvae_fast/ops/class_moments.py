@@ -41,7 +41,7 @@ class ClassMoments(Op[_Arguments]):
     def has_kernel(self, args: _Arguments) -> bool:
         return not native.is_gpu(args.mu) or is_known(args.mu.numel() > 0)
 
-    def saving(self, args: _Arguments) -> int | None:
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
         _, classes, guided = args.moments.shape
         return guided * (2000 + 6 * classes * args.mu.shape[0])
 

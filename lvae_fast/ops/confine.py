@@ -7,6 +7,7 @@ from torch import Tensor
 from .. import reference
 from ..reference.common import precision
 from . import checks
+from .function import KernelFunction
 from .op import Call, Launch, Op, Tensors
 from .router import register, route
 from .sizes import is_known
@@ -41,7 +42,7 @@ class Confine(Op[_Arguments]):
     def has_kernel(self, args: _Arguments) -> bool:
         return self.can_record(args) and is_known(args[0].numel() > 0)
 
-    def saving(self, args: _Arguments) -> int | None:
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
         return 0
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
@@ -62,7 +63,11 @@ class Confine(Op[_Arguments]):
         return Launch("confine_backward", dict(fields, grad_z=grad_z), (grad_z, None, None))
 
 
-_OP = register(Confine)
+class ConfineFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `Confine` name."""
+
+
+_OP = register(Confine, ConfineFunction)
 
 
 def confine(

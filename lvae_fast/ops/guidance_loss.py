@@ -9,6 +9,7 @@ from ..reference import GuidanceOutput
 from ..reference.common import precision
 from ..reference.mlp import LEAKY_SLOPE
 from . import checks, native
+from .function import KernelFunction
 from .mlp import Network, check_heads, head_activations, split_network, suits_kernels
 from .op import Call, Ints, Launch, Op, Tensors
 from .router import can_read, register, route
@@ -113,7 +114,11 @@ class GuidanceLoss(Op[_Arguments]):
         return Launch("guidance_loss_backward", fields, (grad_z, None, None, *grad_parameters))
 
 
-_OP = register(GuidanceLoss)
+class GuidanceLossFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `GuidanceLoss` name."""
+
+
+_OP = register(GuidanceLoss, GuidanceLossFunction)
 
 
 def guidance_loss(

@@ -36,7 +36,7 @@ def call(name: str, call: Call, save: bool) -> list[Tensor]:
 
 def _define(name: str, launch_for: Callable[[Call, list[bool]], Launch]) -> tuple[Any, Any]:
     """Returns the op, and its kernel for plain tensors, which also takes their signature."""
-    known: dict[Any, Any] = {}
+    plans: dict[Any, Any] = {}
 
     def launch(tensors: Tensors, given: list[bool], ints: Any, floats: Any, flags: Any) -> Launch:
         found = launch_for(Call(scatter(tensors, given), tuple(ints), tuple(floats)), flags)
@@ -46,8 +46,8 @@ def _define(name: str, launch_for: Callable[[Call, list[bool]], Launch]) -> tupl
     def run_plain(signature: bytes, tensors: Tensors, options: tuple[list[Any], ...]) -> Tensors:
         given, ints, floats, flags = options
         key = signature, tuple(given), tuple(ints), tuple(floats), tuple(flags)
-        plan = known.get(key) or remember(
-            known, key, planned(lambda t: launch(t, *options), tensors)
+        plan = plans.get(key) or remember(
+            plans, key, planned(lambda t: launch(t, *options), tensors)
         )
         return native.call(tensors[0], plan, tensors)
 

@@ -13,7 +13,9 @@ from .. import reference
 from ..reference.common import precision
 from ..reference.mlp import LEAKY_SLOPE
 from . import checks, native
-from .internals import any_autocast, constant_when_traced
+from .function import KernelFunction
+from .internals import constant_when_traced
+from .native import any_autocast
 from .op import Call, Fields, Ints, Launch, Needs, Op, Tensors
 from .router import is_for_export, register, route
 from .sizes import is_known
@@ -79,7 +81,7 @@ class Mlp(Op[_Arguments]):
     def has_kernel(self, args: _Arguments) -> bool:
         return suits_kernels(args.x, args.network.weights)
 
-    def saving(self, args: _Arguments) -> int | None:
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
         """The compiler calls a library for each product, and has a loop for each activation."""
         # The reference would multiply by one-hot codes, and follow autocast out of float32.
         if args.classes is not None or any_autocast():
@@ -178,7 +180,15 @@ class HeadLogits(Mlp):
         return (logits * torch.where(spoilt_reads > 0, torch.nan, 1).to(logits.dtype)[..., None],)
 
 
-_MLP, _HEADS = register(Mlp), register(HeadLogits)
+class MlpFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `Mlp` name."""
+
+
+class HeadLogitsFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `HeadLogits` name."""
+
+
+_MLP, _HEADS = register(Mlp, MlpFunction), register(HeadLogits, HeadLogitsFunction)
 
 
 def _autocast(out: Tensor) -> Tensor:

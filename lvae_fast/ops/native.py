@@ -24,6 +24,7 @@ def load(backend: str) -> Any:
 
 ISA = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
 cpu = load(ISA)
+IS_ROCM = torch.version.hip is not None  # whose GPUs torch calls "cuda" too
 # The names of each kernel's fields, from csrc/kernels.h.
 FIELDS: dict[str, tuple[str, ...]] = cpu.fields
 # See csrc/bindings/tensors.h and plan.h.
@@ -38,7 +39,7 @@ def is_plain(*tensors: torch.Tensor) -> bool:
 
 def is_gpu(tensor: torch.Tensor) -> bool:
     """Whether the CUDA back end takes the tensor. Tests give it CPU tensors, on a host shim."""
-    return tensor.is_cuda
+    return tensor.is_cuda and not IS_ROCM
 
 
 @functools.cache
@@ -54,6 +55,11 @@ def cuda() -> Any:
 def allows_tf32() -> bool:
     """Whether torch's own float32 products on CUDA may round their factors to TF32."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def any_autocast() -> bool:
+    """Whether autocast is on for a device that has kernels."""
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
 def call(like: torch.Tensor, function: Any, *arguments: Any) -> Any:

@@ -1,6 +1,6 @@
 """What an op is, to the router."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -72,9 +72,9 @@ class Op(Generic[Arguments]):
 
     name: str
     tensor_names: tuple[str, ...]  # for errors; the last stands for any further tensors
-    # Set by the router: the autograd Function, and the plans for calls seen so far.
-    apply: Callable[..., Any]
-    known: dict[Any, Any]
+    # Set by `router.register`: the autograd Function, and a `CallPlan` for each kind of call.
+    function: type[torch.autograd.Function]
+    plans: dict[Any, Any]
 
     def named(self, call: Call) -> Arguments:
         """The call's arguments by name. No other method knows their positions."""
@@ -92,7 +92,7 @@ class Op(Generic[Arguments]):
         """Whether a step program takes the call. On a GPU it has kernels that eager calls lack."""
         return True
 
-    def saving(self, args: Arguments) -> int | None:
+    def nanoseconds_saved(self, args: Arguments) -> int | None:
         """Roughly the nanoseconds that the CPU kernels save, forward and backward, over the code
         that `torch.compile` makes of the reference. None keeps the kernels at every size.
 

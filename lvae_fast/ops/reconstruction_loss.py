@@ -10,6 +10,7 @@ from ..reference.common import precision, scaled_by
 from . import checks, native
 from .categorical_loss import categorical_loss
 from .checks import LIKELIHOODS, REDUCTIONS
+from .function import KernelFunction
 from .op import Call, Fields, Launch, Op, Tensors
 from .reduction import gradient_for, reduced_to
 from .router import register, route
@@ -17,8 +18,8 @@ from .router import register, route
 _LONG_ROW = 128
 _NAMES = (*LIKELIHOODS, "categorical")  # the last has an op of its own
 _SPREADS = {"gaussian": "logvar", "negative_binomial": "log_dispersion"}
-# `Op.saving` for each element. The negative binomial's reference is too slow to compile and to run.
-_SAVINGS = {"squared_error": 0, "gaussian": 0, "bernoulli": 2, "poisson": 13}
+# For each element. The negative binomial's reference is too slow to compile and to run.
+_NANOSECONDS_SAVED = {"squared_error": 0, "gaussian": 0, "bernoulli": 2, "poisson": 13}
 
 
 class _Arguments(NamedTuple):
@@ -61,8 +62,8 @@ class ReconstructionLoss(Op[_Arguments]):
         if args.mask is not None:
             checks.broadcasts("mask", args.mask, "target", args.target.shape)
 
-    def saving(self, args: _Arguments) -> int | None:
-        each = _SAVINGS.get(args.likelihood)
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
+        each = _NANOSECONDS_SAVED.get(args.likelihood)
         return None if each is None else each * args.output.numel()
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
@@ -103,7 +104,11 @@ class ReconstructionLoss(Op[_Arguments]):
         return Launch("reconstruction_loss_backward", fields, (*results.values(), None))
 
 
-_OP = register(ReconstructionLoss)
+class ReconstructionLossFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `ReconstructionLoss` name."""
+
+
+_OP = register(ReconstructionLoss, ReconstructionLossFunction)
 
 
 def _check_shapes(output: Tensor, target: Tensor) -> None:

@@ -1,51 +1,65 @@
 """Our ops while a step is being recorded: they list their launches, and run nothing."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .internals import WatchingMode, autograd_function, current_dispatch_mode, outside_modes
+from .internals import outside_modes
 from .op import Call, Launch, Op, Tensors, backward_launch
 
-
-class Recording(WatchingMode):
-    """Under this mode the router calls `record`, and takes kernels that only a step program has."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.launches: list[Launch] = []
+_LAUNCHES: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
+# The list that ops add to, or None if nothing is being recorded.
+recorded_launches = _LAUNCHES.get
 
 
-def record(op: Op, call: Call, save: bool) -> Sequence[Tensor]:
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Inside, the router calls `record`, and takes kernels that only a step program has."""
+    launches: list[Launch] = []
+    token = _LAUNCHES.set(launches)
+    try:
+        yield launches
+    finally:
+        _LAUNCHES.reset(token)
+
+
+def record(launches: list[Launch], op: Op, call: Call, save: bool) -> Sequence[Tensor]:
     """The op's outputs, without values. With `save`, autograd will record its backward pass too."""
     if save:
-        return _apply(op, call, *call.tensors)
-    return _listed(op.forward, op.named(call), False)[:-1]
+        return RecordedFunction.apply(launches, op, call, *call.tensors)
+    return _add(launches, lambda: op.forward(op.named(call), save=False))[:-1]
 
 
-def _listed(launch_for: Callable[..., Launch], *arguments: Any) -> Tensors:
-    """Adds a launch to the current recording, and returns its results."""
-    recording = current_dispatch_mode()
-    assert isinstance(recording, Recording)
-    with outside_modes():  # making a launch only allocates, which the mode need not see
-        recording.launches.append(launch_for(*arguments))
-    return recording.launches[-1].results
+class RecordedFunction(torch.autograd.Function):
+    """As `KernelFunction`, but each pass only adds its launch to the list."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, launches: list[Launch], op: Op, call: Call, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        """`tensors` are the call's, which autograd finds only among the arguments themselves."""
+        *outputs, saved = _add(launches, lambda: op.forward(op.named(call), save=True))
+        ctx.launches, ctx.op, ctx.call, ctx.saved = launches, op, call, saved
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        needs = ctx.needs_input_grad[3:]
+        if all(grad is None for grad in grads):
+            return (None,) * (3 + len(needs))
+        found = _add(
+            ctx.launches, lambda: backward_launch(ctx.op, ctx.call, ctx.saved, grads, needs)
+        )
+        return None, None, None, *found
 
 
-def _forward(ctx: Any, op: Op, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-    """`tensors` are the call's, which autograd finds only among the arguments themselves."""
-    *outputs, saved = _listed(op.forward, op.named(call), True)
-    ctx.op, ctx.call, ctx.saved = op, call, saved
-    ctx.set_materialize_grads(False)
-    return tuple(outputs)
-
-
-def _backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-    needs = ctx.needs_input_grad[2:]
-    if all(grad is None for grad in grads):
-        return (None,) * (2 + len(needs))
-    return None, None, *_listed(backward_launch, ctx.op, ctx.call, ctx.saved, grads, needs)
-
-
-_apply = autograd_function("Recorded", _forward, _backward)
+def _add(launches: list[Launch], make_launch: Callable[[], Launch]) -> Tensors:
+    """Returns the new launch's results."""
+    with outside_modes():  # making a launch only allocates, which the recorder need not see
+        launches.append(make_launch())
+    return launches[-1].results

@@ -9,6 +9,7 @@ from .. import reference
 from ..reference.common import precision, with_free_bits
 from . import checks, native
 from .checks import REDUCTIONS
+from .function import KernelFunction
 from .op import Call, Fields, Floats, Ints, Launch, Op, Tensors
 from .reduction import gradient_for, reduced_to
 from .router import register, route
@@ -82,7 +83,7 @@ class ReparameterizeKl(Op[_Arguments]):
         elif seed.numel() != 1:
             raise ValueError(f"seed must have one element, not shape {tuple(seed.shape)}")
 
-    def saving(self, args: _Arguments) -> int | None:
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
         # A seed's noise must be the kernel's, and the reference makes that in slow int64 steps.
         return None if args.eps is None else 2 * args.mu.numel()
 
@@ -133,7 +134,11 @@ class ReparameterizeKl(Op[_Arguments]):
         return Launch("reparameterize_kl_backward", fields, (*results.values(), None))
 
 
-_OP = register(ReparameterizeKl)
+class ReparameterizeKlFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `ReparameterizeKl` name."""
+
+
+_OP = register(ReparameterizeKl, ReparameterizeKlFunction)
 
 
 def check_options(

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .function import KernelFunction
 from .op import Call, Launch, Op, Tensors
 from .router import register, route
 from .sizes import is_known
@@ -33,7 +34,7 @@ class SoftFloor(Op[_Arguments]):
     def has_kernel(self, args: _Arguments) -> bool:
         return self.can_record(args) and is_known(args[0].numel() > 0)
 
-    def saving(self, args: _Arguments) -> int | None:
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
         return 0
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:
@@ -50,7 +51,11 @@ class SoftFloor(Op[_Arguments]):
         return Launch("soft_floor", dict(args._asdict(), grad_out=grad_out, out=out), (out, None))
 
 
-_OP = register(SoftFloor)
+class SoftFloorFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `SoftFloor` name."""
+
+
+_OP = register(SoftFloor, SoftFloorFunction)
 
 
 def soft_floor(x: Tensor, floor: Tensor) -> Tensor:

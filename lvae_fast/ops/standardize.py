@@ -42,7 +42,7 @@ class Standardize(Op[_Arguments]):
     def has_kernel(self, args: _Arguments) -> bool:
         return self.can_record(args) and is_known(args[0].numel() > 0)
 
-    def saving(self, args: _Arguments) -> int | None:
+    def nanoseconds_saved(self, args: _Arguments) -> int | None:
         return 2 * args.x.numel()
 
     def reference(self, args: _Arguments) -> Sequence[Tensor]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import reference
 from . import checks, native
+from .function import KernelFunction
 from .op import Call, Launch, Op, Tensors
 from .router import register, route
 
@@ -58,7 +59,11 @@ class Warp(Op[_Arguments]):
         return Launch("warp_backward", fields, tuple(results.values()))
 
 
-_OP = register(Warp)
+class WarpFunction(KernelFunction):
+    """Runs the kernels that `forward` and `backward` of `Warp` name."""
+
+
+_OP = register(Warp, WarpFunction)
 
 
 def warp(image: Tensor, pose: Tensor) -> Tensor:

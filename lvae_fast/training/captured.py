@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data import Data
 from ..ops import graphs, native
 from ..ops.generators import restored_afterwards
-from ..ops.internals import WatchingMode
+from ..ops.internals import DispatchMode
 from .objective import Objective
 from .optimizer import Optimizer
 from .snapshots import Snapshots
@@ -89,7 +89,7 @@ class CapturedStep(ReplayedStep):
             before.restore()
 
 
-class _RefuseHostWork(WatchingMode):
+class _RefuseHostWork(DispatchMode):
     """Raises at an op whose result a graph would freeze, or at which CUDA would refuse to go on."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cudnn
 
 from ..ops import internals, native
-from ..ops.program import allows_tf32
 
 _COMPARABLE = (dict, bool, type(None), int, float, str, tuple, set, nn.Module)
 _FLAGS = operator.attrgetter("requires_grad", *internals.TENSOR_HOOKS)
@@ -33,11 +33,11 @@ def _comparable(value: Any) -> Any:
 
 def _settings(on_gpu: bool) -> tuple[Any, ...]:
     return (
-        internals.any_autocast(),
+        native.any_autocast(),
         internals.any_global_hook(),
         internals.dispatch_modes(),
         torch.is_anomaly_enabled(),
-        on_gpu and (allows_tf32(), internals.convolution_settings()),
+        on_gpu and (native.allows_tf32(), cudnn.conv.fp32_precision, cudnn.deterministic),
     )
 
 
@@ -58,7 +58,9 @@ class Fingerprint:
         tensors = tuple(t for t in tensors if native.is_plain(t))
         self._modules, self._names = modules, names
         tables = [table for module in self._modules for table in internals.tables_of(module)]
-        tables += [hooks for t in tensors for hooks in _FLAGS(t)[1:] if hooks is not None]
+        tables += [
+            h for t in tensors for n in internals.TENSOR_HOOKS if (h := getattr(t, n)) is not None
+        ]
         self._empty, self._tables = [t for t in tables if not t], [t for t in tables if t]
         self._copies = [{k: _comparable(v) for k, v in table.items()} for table in self._tables]
         # The aliases keep the memory, so that a tensor that has moved cannot get its address again.

@@ -127,7 +127,7 @@ class Paths:
             return "fast=False was given"
         if self.setup.module is not self.model:
             return "the model is under DistributedDataParallel"
-        if internals.any_autocast():
+        if native.any_autocast():
             return "the call is inside torch.autocast; the autocast argument has no such cost"
         if torch.is_anomaly_enabled() or internals.dispatch_modes():
             return "anomaly detection or a dispatch mode is on"

@@ -9,6 +9,7 @@ from ..data import Data
 from ..ops.adam import Update
 from ..ops.batches import gather
 from ..ops.program import Program
+from ..ops.recording import recording
 from .objective import Objective
 from .optimizer import Optimizer
 from .recorder import Recorder
@@ -26,13 +27,17 @@ class RecordedStep(ReplayedStep):
     ) -> None:
         # The program stands in for autocast with products of reduced precision.
         super().__init__(objective._replace(autocast=None), optimizer, data, tables)
-        model, self._recorder = objective.model, Recorder()
-        with self._recorder, torch.autograd.set_multithreading_enabled(False):
+        model = objective.model
+        with (
+            recording() as self._launches,
+            Recorder(self._launches),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             outputs = self.train_on_slots()
         shared = self.shared
         self.program = Program(
             model.anchor,
-            self._recorder.launches,
+            self._launches,
             *self._adam,
             inputs=self.inputs,
             outputs=outputs,
@@ -46,7 +51,7 @@ class RecordedStep(ReplayedStep):
             if column is None:
                 return None
             out = column.new_empty(len(rows), *column.shape[1:], dtype=dtype)
-            self._recorder.launches.append(gather(column, rows, out))
+            self._launches.append(gather(column, rows, out))
             return out
 
         model = self.objective.model

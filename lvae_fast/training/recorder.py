@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ops.internals import DispatchMode
 from ..ops.op import Launch
 from ..ops.program import Unrecordable
-from ..ops.recording import Recording
 
 # Each op as a member of Function in csrc/kernels.h, and its operands.
 _POINTWISE: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -75,7 +75,13 @@ def _empty_result(name: str, operands: list[Any]) -> Tensor | None:
     return tensors[0].new_empty(shape, dtype=dtype)
 
 
-class Recorder(Recording):
+class Recorder(DispatchMode):
+    """Adds torch's own ops to the list of launches that `ops.recording.recording` gave."""
+
+    def __init__(self, launches: list[Launch]) -> None:
+        super().__init__()
+        self.launches = launches
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if func.is_view or name in _CONSTANT:

@@ -85,7 +85,9 @@ def node_name(call, inputs):
 def test_each_kind_of_plan_agrees_with_the_reference(gpu, name):
     make, *arguments = PLANS[name]
     call, inputs = make(*arguments, device=gpu)
-    assert node_name(call, inputs) in ("MlpBackward", "HeadLogitsBackward", "GuidanceLossBackward")
+    assert node_name(call, inputs) in [
+        f"{op}FunctionBackward" for op in ("Mlp", "HeadLogits", "GuidanceLoss")
+    ]
     assert_agrees(call, inputs, ulps=16)
 
 

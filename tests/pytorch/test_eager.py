@@ -378,7 +378,7 @@ def test_plans_are_bounded_and_hold_no_tensor():
         lv.reparameterize_kl(x, x, clamp=(-1.0, float(step)))[1].backward()
     del x
     assert alive() is None
-    assert len(sys.modules["lvae_fast.ops.reparameterize_kl"]._OP.known) <= 512
+    assert len(sys.modules["lvae_fast.ops.reparameterize_kl"]._OP.plans) <= 512
 
 
 def test_saved_tensors_that_come_back_in_another_dtype(case):

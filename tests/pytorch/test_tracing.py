@@ -8,6 +8,7 @@ import torch
 from cases import CASES, assert_close, both_ways
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import lvae_fast as lv
 from lvae_fast.ops import library, native, router
@@ -216,7 +217,17 @@ def test_fake_tensors(case):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no jit.trace")
 def test_jit_trace_records_the_reference():
     network = lv.MLP.from_widths([3, 4, 2])
     x = torch.randn(9, 3)
     assert_close(torch.jit.trace(network, torch.randn(5, 3))(x), network(x))
+
+
+@pytest.mark.parametrize("is_rocm", [False, True])
+def test_a_trace_for_rocm_holds_the_reference(is_rocm, monkeypatch):
+    monkeypatch.setattr(native, "IS_ROCM", is_rocm)
+    with FakeTensorMode():
+        output = torch.empty(4, 3, device="cuda")
+        traced = make_fx(lambda x: lv.reconstruction_loss(x, x, "squared_error"))(output)
+    assert ("lvae_fast" in traced.code) != is_rocm
