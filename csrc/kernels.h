@@ -21,7 +21,7 @@ LV_ENUM(Likelihood, squared_error, gaussian, bernoulli, poisson, negative_binomi
 LV_ENUM(Activation, identity, relu, leaky_relu, silu, tanh, sigmoid)
 
 // SiLU's derivative cannot be recovered from its value, so it takes a second array.
-LV_INLINE bool needs_memo(Activation activation) { return activation == Activation::silu; }
+LV_INLINE bool saves_derivative(Activation activation) { return activation == Activation::silu; }
 
 // Exactly one of eps and seed is given. The priors broadcast to mu.
 struct Posterior {
@@ -210,14 +210,14 @@ struct Adam {
   LV_KERNEL(adam, parameters, grads, first_moments, second_moments, rates, schedule, schedule_rows)
 };
 
-// moments [2, K, G] holds sums of the guided coordinates of mu [B, D] per class, then row counts.
-// out = decay * moments + this batch's. Missing labels and non-finite values are left out.
-struct ClassMoments {
-  Tensor mu, y, moments;
+// sums [2, K, G] holds those of the guided coordinates of mu [B, D] per class, then row counts.
+// out = decay * sums + this batch's. Missing labels and non-finite values are left out.
+struct ClassSums {
+  Tensor mu, y, sums;
   std::vector<Index> counts;
   double decay;
   Tensor out;
-  LV_KERNEL(class_moments, mu, y, moments, counts, decay, out)
+  LV_KERNEL(class_sums, mu, y, sums, counts, decay, out)
 };
 
 // The warp kernels count pixels in floating point, which is exact while (H + kWarpBorder) *
@@ -299,7 +299,7 @@ using Kernel =
     std::variant<ReparameterizeKlForward, ReparameterizeKlBackward, ReconstructionLossForward,
                  ReconstructionLossBackward, CategoricalLossForward, CategoricalLossBackward,
                  MlpForward, MlpBackward, GuidanceLossForward, GuidanceLossBackward, Adam,
-                 ClassMoments, WarpForward, WarpBackward, Pointwise, Sum, Standardize, SoftFloor,
+                 ClassSums, WarpForward, WarpBackward, Pointwise, Sum, Standardize, SoftFloor,
                  ConfineForward, ConfineBackward, Gather, Shuffle>;
 
 // Calls visit(tensor) on each tensor of a kernel's struct, whether it was given or left out.
@@ -331,6 +331,8 @@ void run(const Kernel& kernel, const Place& place);
 // the guidance's adversaries. `widths` starts with the input's.
 Index most_rows(Index groups, const std::vector<Index>& widths, bool is_guidance, bool is_double,
                 int device);
+// The size of MlpForward::saved. saved.h has both back ends' layouts.
+Index mlp_saved_elements(const Network& network, Index rows);
 // Whether tensors must be on the place's GPU. If not, they must be on the CPU.
 bool takes_gpu_memory();
 // The GPU architectures that were compiled, comma-separated.

@@ -15,7 +15,7 @@ constexpr Index kBlock = 64;
 // How many arrays of its output's size a layer saves. A linear last layer needs none.
 inline Index saved_arrays(const std::vector<Activation>& activations, std::size_t layer) {
   if (layer + 1 == activations.size() && activations[layer] == Activation::identity) return 0;
-  return needs_memo(activations[layer]) ? 2 : 1;
+  return saves_derivative(activations[layer]) ? 2 : 1;
 }
 
 // For MlpForward on the CPU. `widths` has each layer's number of outputs. If the second arrays are

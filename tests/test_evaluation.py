@@ -112,3 +112,14 @@ def test_plots(tmp_path, name):
     figures = [curves, space, drawn] + ([] if "CVAE" in name else [plots.traversals(model, x)])
     for figure in figures + ([plots.edits(model, x)] if name == "GuidedVAE" else []):
         figure.savefig(tmp_path / "figure.png", dpi=30)
+
+
+@pytest.mark.parametrize(
+    "context", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
+def test_a_probe_is_the_same_in_any_mode(context):
+    features = np.random.default_rng(0).normal(size=(400, 3))
+    labels = np.where(features[:, 0] * features[:, 1] > 0, 7, 2)
+    expected = probe(features, labels, 0)
+    with context():
+        assert probe(features, labels, 0) == expected > 0.85

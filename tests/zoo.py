@@ -29,7 +29,7 @@ class Specimen(NamedTuple):
 
     def networks(self):
         """New instances of the model's own networks."""
-        return conv_networks() if self.model.own_networks else {}
+        return conv_networks() if self.model.user_networks else {}
 
 
 class Encoder(nn.Module):

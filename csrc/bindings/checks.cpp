@@ -151,12 +151,7 @@ void check(const MlpInput& p, const Tensor& out, const Tensor& saved) {
   }
   optional(p.mask).shape({net.groups(), width}).dtype(DType::boolean);
   required(out).shape(per_group(net, {net.outputs(net.depth() - 1)}).repeated(rows));
-  if (!saved) return;
-  const std::vector<Index> widths = net.widths(), outputs(widths.begin() + 1, widths.end());
-  const bool is_gpu = *architectures() != '\0';
-  const Index size = is_gpu ? SavedLayers<Index>(rows, net.groups(), widths, net.activations).end
-                            : mlp_saved(rows, net.groups(), outputs, net.activations);
-  required(saved).elements(size).array_for(p.x);
+  if (saved) required(saved).elements(mlp_saved_elements(net, rows)).array_for(p.x);
 }
 
 void check(const MlpForward& p) {
@@ -236,10 +231,10 @@ void check(const Adam& p) {
   }
 }
 
-void check(const ClassMoments& p) {
+void check(const ClassSums& p) {
   const Index guided = check_attributes(p.mu, p.y, p.counts);
-  required(p.moments).shape({2, *std::max_element(p.counts.begin(), p.counts.end()), guided});
-  required(p.out).shape(p.moments).dtype(DType::f64).contiguous();
+  required(p.sums).shape({2, *std::max_element(p.counts.begin(), p.counts.end()), guided});
+  required(p.out).shape(p.sums).dtype(DType::f64).contiguous();
 }
 
 void check_warp(const Tensor& image, const Tensor& pose) {

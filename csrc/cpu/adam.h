@@ -1,4 +1,4 @@
-// Adam on a stretch of one tensor.
+// Adam on a range of one tensor.
 #pragma once
 
 #include "kernels.h"

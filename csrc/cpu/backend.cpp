@@ -1,6 +1,7 @@
 #include <pthread.h>
 
 #include "cpu/cpu.h"
+#include "saved.h"
 
 namespace lv {
 namespace {
@@ -18,6 +19,11 @@ void run(const Kernel& kernel, const Place& place) {
 }
 
 Index most_rows(Index, const std::vector<Index>&, bool, bool, int) { return INT64_MAX; }
+
+Index mlp_saved_elements(const Network& network, Index rows) {
+  const std::vector<Index> widths = network.widths(), outputs(widths.begin() + 1, widths.end());
+  return mlp_saved(rows, network.groups(), outputs, network.activations);
+}
 
 bool takes_gpu_memory() { return false; }
 

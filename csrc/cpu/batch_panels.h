@@ -2,8 +2,8 @@
 // each, and then all read them for the weights' gradients.
 #pragma once
 
+#include "cpu/backward_pass.h"
 #include "cpu/phased_network.h"
-#include "cpu/schedule.h"
 
 namespace lv {
 
@@ -20,7 +20,7 @@ bool is_read_in_place(const Network& network) {
 template <class T>
 class BatchPanels {
  public:
-  // `saved`, `grad_lines` and `shared_lines` are as in Schedule::backward.
+  // `saved`, `grad_lines` and `shared_lines` are as for BackwardPass and its Job.
   BatchPanels(const Layers<T>& net, Index rows, T* saved, Index grad_lines, Index shared_lines)
       : net_(net),
         schedule_(net, rows, 1, 1),
@@ -52,7 +52,7 @@ class BatchPanels {
             at(shared_.get(), block * shared_lines_)};
   }
 
-  // Takes the rows back through every group, as Schedule::backward takes a block.
+  // Takes the rows back through every group, as BackwardPass takes a block.
   template <class Job>
   void backward(Job& job, Range rows, bool has_grad_input) const {
     const Item<T> total = item(0, rows);
@@ -62,14 +62,15 @@ class BatchPanels {
       for (int l = net_.depth() - 1; l > 0; --l) net_.backward(own, l, {0, net_.layers[l].in});
       if (!has_grad_input) continue;
       net_.backward(own, 0, {0, grad_lines_});
-      schedule_.add_input_gradient(job, own, {0, grad_lines_}, total.grad_input);
+      add_input_gradient(job, own, {0, grad_lines_}, total.grad_input);
     }
     if (has_grad_input) job.finish(total, {0, grad_lines_});
   }
 
   void sum_gradients(Team team) const {
     const auto whole = [&](Index group, Index block) { return item(group, schedule_.rows(block)); };
-    schedule_.accumulate(team, {0, net_.groups}, {0, 1}, item_lines_ * kBlock, whole, nullptr);
+    schedule_.sum_weight_gradients(team, {0, net_.groups}, {0, 1}, item_lines_ * kBlock, whole,
+                                   nullptr);
   }
 
  private:

@@ -39,7 +39,7 @@ LV_INLINE void convert_dense(To* __restrict to, const From* __restrict from, Ind
   for (; i < n; ++i) to[i] = To(from[i]);
 }
 
-// Calls run(pointer, done, count) for each stretch of the view's innermost axis.
+// Calls run(pointer, done, count) for each range of the view's innermost axis.
 template <class Stored, class Run>
 LV_INLINE void walk(const View& view, Index start, Index n, Run run) {
   Stored* data = static_cast<Stored*>(view.data);

@@ -19,7 +19,7 @@ void launch(const Adam&, int threads);
 // The two in one, where the update is of the network's weights, in order and in x's dtype. Their
 // gradients may never reach memory, and the update's memory traffic hides behind the products.
 void launch(const MlpBackward&, const Adam&, int threads);
-void launch(const ClassMoments&, int threads);
+void launch(const ClassSums&, int threads);
 void launch(const WarpForward&, int threads);
 void launch(const WarpBackward&, int threads);
 void launch(const Pointwise&, int threads);

@@ -210,7 +210,7 @@ void forward(const GuidanceLossForward& p, int threads) {
   const Layers<T> net = adversaries_of<T>(p);
   const Schedule<T> schedule(net, p.z.size[0], threads, p.saved ? 3 : 1);
   Job<T> job(p, net);
-  schedule.backward(job, static_cast<T*>(nullptr), p.saved ? p.z.size[1] : 0);
+  BackwardPass<T, Job<T>>(net, schedule, job, nullptr, p.saved ? p.z.size[1] : 0).run();
   job.conclude();
 }
 

@@ -223,7 +223,7 @@ void backward(const MlpBackward& p, const Adam* update, int threads) {
   prefer_huge_pages(p.grad_x);
   const Schedule<T> schedule(net, p.in.x.size[0], threads, 2);
   BackwardJob<T> job(p, net);
-  schedule.backward(job, job.saved.hidden, p.grad_x ? p.in.x.size[1] : 0);
+  BackwardPass(net, schedule, job, job.saved.hidden, p.grad_x ? p.in.x.size[1] : 0).run();
 }
 
 template <class T>

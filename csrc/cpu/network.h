@@ -47,8 +47,9 @@ class Layers {
     Index in, multiplied, out;  // any inputs beyond `multiplied` are looked up
     const T *weight, *bias;
     Activation activation;
-    Index value, memo, delta;  // first lines in Item::hidden (-1 if not kept) and Item::deltas
-    Index offset;              // of its weights, and then its biases, in a copy of the gradients
+    Index value, for_backward,
+        delta;     // first lines in Item::hidden (-1 if not kept) and Item::deltas
+    Index offset;  // of its weights, and then its biases, in a copy of the gradients
     T *grad_weight = nullptr, *grad_bias = nullptr;
     AdamUpdate<T> update{};  // if set, it takes dW, which must be one chunk's, as it is made
   };
@@ -71,9 +72,9 @@ class Layers {
                   parameters};
       const bool last = l + 1 == net.depth();
       if (const Index arrays = saved_arrays(net.activations, l)) {
-        layer.value = layer.memo = hidden_lines;
-        if (differentiable) layer.memo += (arrays - 1) * layer.out;
-        hidden_lines = layer.memo + layer.out, kept_lines += layer.out;
+        layer.value = layer.for_backward = hidden_lines;
+        if (differentiable) layer.for_backward += (arrays - 1) * layer.out;
+        hidden_lines = layer.for_backward + layer.out, kept_lines += layer.out;
       }
       if (differentiable || last) delta_lines += layer.out;
       products += (layer.multiplied + (l == 0) * kLookupCost * lookup.lines) * layer.out;
@@ -150,10 +151,10 @@ class Layers {
   // Turns lines of delta[l] from the gradient of the activation's output into that of its input.
   void undo_activation(const Item<T>& item, int l, Range lines) const {
     with_activation(layers[l].activation, [&](auto activation) {
-      const T* memo = item.hidden + layers[l].memo * kBlock;
+      const T* for_backward = item.hidden + layers[l].for_backward * kBlock;
       for_panel<T>(
           lines, item.rows.size(), [=, d = delta(item, l), slope = slope_](Index i) LV_LAMBDA {
-            store(d + i, activate_backward(activation, load(d + i), load(memo + i), slope));
+            store(d + i, activate_backward(activation, load(d + i), load(for_backward + i), slope));
           });
     });
   }
@@ -301,11 +302,12 @@ class Layers {
 
   void apply_activation(const Item<T>& item, int l, Range lines) const {
     with_activation(layers[l].activation, [&](auto activation) {
-      T* memo = item.hidden + layers[l].memo * kBlock;
+      T* for_backward = item.hidden + layers[l].for_backward * kBlock;
       for_panel<T>(lines, item.rows.size(),
                    [=, h = output(item, l), slope = slope_](Index i) LV_LAMBDA {
                      const Activated<Vec<T>> y = activate(activation, load(h + i), slope);
-                     if (needs_memo(activation) && memo != h) store(memo + i, y.memo);
+                     if (saves_derivative(activation) && for_backward != h)
+                       store(for_backward + i, y.for_backward);
                      store(h + i, y.value);
                    });
     });

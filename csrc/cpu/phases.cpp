@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <exception>
+#include <mutex>
 
 #include "cpu/cpu.h"
 #include "saved.h"
@@ -37,7 +38,7 @@ template <class Accesses, class Test>
 bool any_hazard(const Accesses& earlier, const Accesses& later, Test counts) {
   for (const auto& a : earlier) {
     for (const auto& b : later) {
-      if ((a.writes || b.writes) && a.start < b.end && b.start < a.end && counts(a, b)) return true;
+      if ((a.writes || b.writes) && overlap(a, b) && counts(a, b)) return true;
     }
   }
   return false;
@@ -51,10 +52,7 @@ bool any_hazard(const Accesses& earlier, const Accesses& later) {
 // Whether a row of one kernel may touch what another row of the other does.
 template <class Accesses>
 bool any_hazard_across_rows(const Accesses& earlier, const Accesses& later) {
-  return any_hazard(earlier, later, [](const auto& a, const auto& b) {
-    const Index both = std::max(a.start + a.width, b.start + b.width) - std::min(a.start, b.start);
-    return a.pitch == 0 || a.pitch != b.pitch || both > a.pitch;
-  });
+  return any_hazard(earlier, later, [](const auto& a, const auto& b) { return !share_rows(a, b); });
 }
 
 template <class Values>
@@ -70,14 +68,8 @@ Phases::Accesses Phases::accesses_of(const Roles& roles, bool on_rows, bool late
   for (const auto& [tensor, writes, part] : roles.uses) {
     const bool is_late = part == Part::total || part == Part::late;
     if (tensor->numel() == 0 || (on_rows && is_late != late)) continue;
-    const Index item = item_size(tensor->dtype);
-    Index width = item, rest = 0;
-    for (int d = 0; d < tensor->ndim; ++d) {
-      (d > 0 ? width : rest) += (tensor->size[d] - 1) * tensor->stride[d] * item;
-    }
-    const auto start = reinterpret_cast<std::uintptr_t>(tensor->data);
-    const Index pitch = on_rows && part == Part::rows ? tensor->stride[0] * item : 0;
-    accesses.push_back({start, start + width + rest, pitch, width, writes});
+    const bool by_row = on_rows && part == Part::rows;
+    accesses.push_back({by_row ? Footprint::by_rows_of(*tensor) : Footprint::of(*tensor), writes});
   }
   return accesses;
 }
@@ -217,13 +209,14 @@ void Phases::run(int threads) {
     const int size = team_size(threads, nanoseconds);
     const auto& shares = shares_for(size);
     std::exception_ptr error;
+    std::mutex error_mutex;
     parallel(size, [&](Team team) {
       try {
         for (std::size_t i = team.rank; i < shares.size(); i += team.size) {
           for (const Work& work : shares[i]) work();
         }
       } catch (...) {
-#pragma omp critical
+        const std::lock_guard lock(error_mutex);
         error = std::current_exception();
       }
       team.sync();

@@ -17,6 +17,7 @@
 
 #include "cpu/phased_network.h"
 #include "cpu/roles.h"
+#include "footprint.h"
 
 namespace lv {
 
@@ -33,10 +34,7 @@ class Phases {
   std::vector<std::vector<std::string>> describe() const;
 
  private:
-  // The bytes that a kernel touches.
-  struct Access {
-    std::uintptr_t start, end;
-    Index pitch, width;  // of its rows, or 0 if any row of the kernel may touch any of it
+  struct Access : Footprint {
     bool writes;
   };
   using Accesses = std::vector<Access>;

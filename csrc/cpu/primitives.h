@@ -93,7 +93,7 @@ LV_INLINE V exp(V x) {
 
 // For x whose exponential is a normal number. A NaN stays.
 template <class V>
-LV_INLINE V exp_normal(V x) {
+LV_INLINE V exp_unchecked(V x) {
   return exp_series<true>(x);
 }
 
@@ -127,7 +127,7 @@ LV_INLINE Binary<V> binary_parts(V x) {
 }
 
 template <class V>
-LV_INLINE V log_normal(V x) {
+LV_INLINE V log_unchecked(V x) {
   using T = Scalar<V>;
   const auto [f, n] = binary_parts(x);
   return n * kLn2High<T> + (log1p_series<terms<T>(4, 10)>(f) + n * kLn2Low<T>);
@@ -137,7 +137,7 @@ LV_INLINE V log_normal(V x) {
 template <class V>
 LV_INLINE V log(V x) {
   using T = Scalar<V>;
-  V y = x < T(INFINITY) ? log_normal(x) : x;
+  V y = x < T(INFINITY) ? log_unchecked(x) : x;
   y = x < std::numeric_limits<T>::min() ? splat<V>(-T(INFINITY)) : y;
   return x < T(0) ? splat<V>(T(NAN)) : y;
 }

@@ -40,7 +40,7 @@ void product_tile(const Product<T>& p, Index m, Index n) {
     LV_UNROLL
     for (int j = 0; j < vectors; ++j) __builtin_prefetch(c + i * c_row + j * lanes, 1);
   }
-  // Weights come from far caches: each step asks for a piece of what a later tile will read.
+  // Weights come from far caches: each step asks for a little of what a later tile will read.
   const Index ahead = a_step == 1 ? height * a_row : 64 / sizeof(T) + height;
   const Index ahead_step = a_step == 1 ? a_row : 0;
   const T* b = p.b + n;

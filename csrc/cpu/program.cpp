@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "cpu/cpu.h"
-#include "cpu/pace.h"
 #include "cpu/phases.h"
+#include "cpu/thread_tuner.h"
 
 namespace lv {
 namespace {
@@ -98,12 +98,12 @@ class CpuProgram : public Program {
       for (const auto& [table, slot] : step_.inputs) {
         std::memcpy(slot.data, table.as<char>() + row_ * bytes_of(slot), bytes_of(slot));
       }
-      const int threads = pace_.threads(usable_threads(place.threads));
+      const int threads = tuner_.threads(usable_threads(place.threads));
       const auto start = Clock::now();
       phases_.run(threads);
       if (step_.shared_gradients) callbacks.all_reduce();
       launch(step_.update(), threads);
-      pace_.record(std::chrono::duration<double>(Clock::now() - start).count());
+      tuner_.record(std::chrono::duration<double>(Clock::now() - start).count());
       for (const auto& [table, slot] : step_.outputs) {
         std::memcpy(table.as<char>() + row_ * bytes_of(slot), slot.data, bytes_of(slot));
       }
@@ -121,7 +121,7 @@ class CpuProgram : public Program {
   Step step_;
   std::deque<std::optional<Adam>> folded_;  // for each kernel, the update that it does as well
   Phases phases_;
-  Pace pace_;
+  ThreadTuner tuner_;
   Index row_ = 0;
 };
 

@@ -80,7 +80,7 @@ class Roles {
     splits = splits && p.x.numel() / batch_ % (p.summed * p.inner) == 0;
   }
   void note(SoftFloor& p) { writes(p.out); }
-  void note(ClassMoments& p) { writes(p.out); }
+  void note(ClassSums& p) { writes(p.out); }
   void note(Standardize& p) { reads_like(p.x, p.x, p.mask), writes(p.out, p.log_jacobian); }
   void note(ConfineForward& p) {
     reads_like(p.z, p.z, p.logvar), writes(p.near, p.weight), reduces(p.penalty);

@@ -83,7 +83,7 @@ LV_INLINE Vec<T> load_first(const T* from, int n) {
 #endif
 }
 template <int bytes, class T, class V>
-LV_INLINE void store_pieces(T* to, V v, int n) {
+LV_INLINE void store_by_halves(T* to, V v, int n) {
   if constexpr (bytes == sizeof(T)) {
     if (n & 1) *to = v[0];
   } else {
@@ -92,7 +92,7 @@ LV_INLINE void store_pieces(T* to, V v, int n) {
     std::memcpy(halves, &v, sizeof v);
     auto rest = halves[0];
     if (n & lanes) std::memcpy(to, &rest, bytes), to += lanes, rest = halves[1];
-    store_pieces<bytes / 2>(to, rest, n);
+    store_by_halves<bytes / 2>(to, rest, n);
   }
 }
 template <class T>
@@ -102,7 +102,7 @@ LV_INLINE void store_first(T* to, Vec<T> v, int n) {
   _mm512_mask_storeu_epi32(to, __mmask16((1u << (n * sizeof(T) / 4)) - 1), __m512i(v));
 #else
   // In halves, quarters and so on: a masked store takes tens of cycles on AMD's AVX2 processors.
-  store_pieces<kVectorBytes / 2>(to, v, n);
+  store_by_halves<kVectorBytes / 2>(to, v, n);
 #endif
 }
 

@@ -82,7 +82,7 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& out) {
 #endif
 }
 
-// Sums `total` values into the elements of `out`, an equal stretch for each. Tiles and the order
+// Sums `total` values into the elements of `out`, an equal range for each. Tiles and the order
 // of additions depend on the shape alone, never on the number of threads.
 template <class T>
 class RowSums {
@@ -91,9 +91,10 @@ class RowSums {
       : out_(out.as<T>()),
         rows_(out.numel()),
         width_(rows_ ? total / rows_ : 0),
-        pieces_(ceil_div(width_, kTile)),
+        segments_(ceil_div(width_, kTile)),
         scale_(scale),
-        partials_(pieces_ > 1 ? static_cast<T*>(workspace(rows_ * pieces_ * sizeof(T))) : nullptr) {
+        partials_(segments_ > 1 ? static_cast<T*>(workspace(rows_ * segments_ * sizeof(T)))
+                                : nullptr) {
     prefer_huge_pages(out);
   }
 
@@ -103,11 +104,11 @@ class RowSums {
     if (width_ == 0) return;
     alignas(64) T values[kTile];
     const Index rows_per_tile = std::max<Index>(kTile / width_, 1);
-    const Range mine = team.share(partials_ ? rows_ * pieces_ : ceil_div(rows_, rows_per_tile));
+    const Range mine = team.share(partials_ ? rows_ * segments_ : ceil_div(rows_, rows_per_tile));
     for (Index tile = mine.begin; tile < mine.end; ++tile) {
-      const Index row = partials_ ? tile / pieces_ : tile * rows_per_tile;
+      const Index row = partials_ ? tile / segments_ : tile * rows_per_tile;
       const Index rows = least(rows_per_tile, rows_ - row);
-      const Index skip = partials_ ? (tile - row * pieces_) * kTile : 0;
+      const Index skip = partials_ ? (tile - row * segments_) * kTile : 0;
       const Index n = least(kTile, rows * width_ - skip);
       compute(row * width_ + skip, n, values);
       if (partials_) {
@@ -124,17 +125,18 @@ class RowSums {
 
   // After every thread has accumulated.
   void finish() const {
-    if (pieces_ == 1) return;
+    if (segments_ == 1) return;
     for (Index row = 0; row < rows_; ++row) {
       double sum = 0;
-      for (Index piece = 0; piece < pieces_; ++piece) sum += partials_[row * pieces_ + piece];
+      for (Index segment = 0; segment < segments_; ++segment)
+        sum += partials_[row * segments_ + segment];
       out_[row] = T(sum * scale_);
     }
   }
 
  private:
   T* const out_;
-  const Index rows_, width_, pieces_;
+  const Index rows_, width_, segments_;
   const double scale_;
   T* const partials_;
 };

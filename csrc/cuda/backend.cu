@@ -6,6 +6,7 @@
 #include "cuda/step/call.h"
 #include "cuda/step/runtime.h"
 #include "cuda/step/tiling.h"
+#include "saved.h"
 
 namespace lv {
 namespace {
@@ -52,6 +53,10 @@ Index most_rows(Index groups, const std::vector<Index>& widths, bool is_guidance
   step::set_device(device);
   const DType dtype = is_double ? DType::f64 : DType::f32;
   return step::most_rows_in_call(step::device_at(device, dtype), groups, widths, is_guidance);
+}
+
+Index mlp_saved_elements(const Network& network, Index rows) {
+  return SavedLayers<Index>(rows, network.groups(), network.widths(), network.activations).end;
 }
 
 // The tests' host shim runs these kernels on the CPU's memory.

@@ -100,14 +100,14 @@ void for_quads(const Body& body, Index total, const Place& place, const Sums& su
   start(map_quads<Body, Sums>, unsigned(ceil_div(map.period, map.block_step)), 0, place, map);
 }
 
-// 2^lane_bits threads share one piece of one row: a few threads for each of many short rows, and
-// many blocks for each of a few long ones. The grid's y axis counts a row's pieces.
+// 2^lane_bits threads share one segment of one row: a few threads for each of many short rows, and
+// many blocks for each of a few long ones. The grid's y axis counts a row's segments.
 template <class Body>
 struct Reduce {
   Body body;
   typename LayoutOf<Body>::Rare each;  // where the values go if nothing is summed
   ValueOf<Body>* sums;
-  PositionOf<Body> rows, width, piece;
+  PositionOf<Body> rows, width, segment;
   int lane_bits;
   ValueOf<Body> scale;
 };
@@ -120,8 +120,8 @@ __global__ void __launch_bounds__(kThreads, LayoutOf<Body>::kBlocksPerMultiproce
   const unsigned lanes = 1u << p.lane_bits, lane = threadIdx.x & (lanes - 1);
   const Position row =
       (Position(blockIdx.x) << (kThreadBits - p.lane_bits)) + (threadIdx.x >> p.lane_bits);
-  const Position column = Position(blockIdx.y) * p.piece, begin = row * p.width + column;
-  const Position end = begin + least<Position>(p.piece, p.width - column);
+  const Position column = Position(blockIdx.y) * p.segment, begin = row * p.width + column;
+  const Position end = begin + least<Position>(p.segment, p.width - column);
   T sum = 0;
   if (row < p.rows && begin < end) {
     // Quads start at multiples of four of the whole tensor's index, whatever the row's.
@@ -168,36 +168,37 @@ struct Terms {
   LV_DEVICE Quad<T> operator()(Span, Quad<T> values) const { return values; }
 };
 
-// Sums the body's values over `total` elements into those of `out`, an equal stretch for each. The
-// pieces, and so the order of additions, depend on the shape alone.
+// Sums the body's values over `total` elements into those of `out`, an equal range for each. The
+// segments, and so the order of additions, depend on the shape alone.
 template <class Body>
 void sum_rows(const Body& body, Index total, const Tensor& out, double scale, const Place& place) {
   using T = ValueOf<Body>;
   using Position = PositionOf<Body>;
   // One block takes a row of this many in less time than a second launch would add.
   constexpr Index kOneBlock = (std::is_same_v<Body, Terms<T>> ? 16 : 4) * kBlockElements;
-  constexpr Index kMostPieces = 65535;  // the limit on a grid's y axis
+  constexpr Index kMostSegments = 65535;  // the limit on a grid's y axis
   if (out.numel() == 0) return;
   const bool each = LayoutOf<Body>::kGeneral && out.numel() == total;
   const Index rows = each ? 1 : out.numel(), width = total / rows;
   // Threads take more of a huge tensor, so that one block can add up their blocks' sums.
   const Index quads = std::clamp<Index>(total >> 23, quads_per_thread(total), 8);
-  Index piece = std::max(quads, ceil_div(width, kMostPieces * kBlockElements)) * kBlockElements;
-  if (width <= kOneBlock && !each) piece = kOneBlock;
-  const Index pieces = std::max<Index>(ceil_div(width, piece), 1);
+  Index segment = std::max(quads, ceil_div(width, kMostSegments * kBlockElements)) * kBlockElements;
+  if (width <= kOneBlock && !each) segment = kOneBlock;
+  const Index segments = std::max<Index>(ceil_div(width, segment), 1);
   // A row's threads read at least 128 adjacent bytes, if it has that many.
   int lane_bits = 0;
   while (lane_bits < kThreadBits && (lane_bits < 3 ? 4 : 4 * quads) << lane_bits < width) {
     ++lane_bits;
   }
-  const bool last = each || pieces == 1;
-  T* const sums = last ? out.as<T>() : static_cast<T*>(place.allocate(rows * pieces * sizeof(T)));
-  start(reduce_rows<Body>, dim3(unsigned(ceil_div(rows, kThreads >> lane_bits)), unsigned(pieces)),
+  const bool last = each || segments == 1;
+  T* const sums = last ? out.as<T>() : static_cast<T*>(place.allocate(rows * segments * sizeof(T)));
+  start(reduce_rows<Body>,
+        dim3(unsigned(ceil_div(rows, kThreads >> lane_bits)), unsigned(segments)),
         kThreads / kWarp * sizeof(T), place,
         Reduce<Body>{body, typename LayoutOf<Body>::Rare(each ? view_of(out) : View(), body.layout),
-                     sums, Position(rows), Position(width), Position(piece), lane_bits,
+                     sums, Position(rows), Position(width), Position(segment), lane_bits,
                      T(last ? scale : 1)});
-  if (!last) sum_rows(Terms<T>(sums), rows * pieces, out, scale, place);
+  if (!last) sum_rows(Terms<T>(sums), rows * segments, out, scale, place);
 }
 
 // The elements that each of `out`'s sums takes.

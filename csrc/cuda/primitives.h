@@ -34,7 +34,7 @@ LV_DEVICE V splat(V x) {
 }
 
 template <class V>
-LV_DEVICE V exp_normal(V x) {
+LV_DEVICE V exp_unchecked(V x) {
   return exp(x);
 }
 
@@ -78,11 +78,11 @@ LV_DEVICE float log1p_unit(float x) { return log1p_series<7>(x); }
 LV_DEVICE double log1p_unit(double x) { return log1p(x); }
 
 // For positive, finite, normal x.
-LV_DEVICE float log_normal(float x) {
+LV_DEVICE float log_unchecked(float x) {
   const Binary<float> parts = binary_parts(x);
   return parts.exponent * 0.6931471805599453f + log1p_series<4>(parts.fraction);
 }
-LV_DEVICE double log_normal(double x) { return log(x); }
+LV_DEVICE double log_unchecked(double x) { return log(x); }
 
 LV_DEVICE void sincos_turns(float turns, float& sine, float& cosine) {
   sincospif(2 * turns, &sine, &cosine);

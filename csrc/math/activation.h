@@ -9,7 +9,7 @@ namespace lv {
 template <class V>
 struct Activated {
   V value;
-  V memo;  // what the backward rule needs
+  V for_backward;  // what the backward rule needs
 };
 
 template <class V>
@@ -31,19 +31,19 @@ LV_DEVICE Activated<V> activate(Activation activation, V x, Scalar<V> slope) {
 }
 
 template <class V>
-LV_DEVICE V activate_backward(Activation activation, V grad, V memo, Scalar<V> slope) {
+LV_DEVICE V activate_backward(Activation activation, V grad, V for_backward, Scalar<V> slope) {
   using T = Scalar<V>;
   switch (activation) {
     case Activation::relu:
-      return memo <= T(0) ? V{} : grad;
+      return for_backward <= T(0) ? V{} : grad;
     case Activation::leaky_relu:
-      return memo > T(0) ? grad : grad * slope;
+      return for_backward > T(0) ? grad : grad * slope;
     case Activation::silu:
-      return grad * memo;
+      return grad * for_backward;
     case Activation::tanh:
-      return grad * (T(1) - memo * memo);
+      return grad * (T(1) - for_backward * for_backward);
     case Activation::sigmoid:
-      return grad * memo * (T(1) - memo);
+      return grad * for_backward * (T(1) - for_backward);
     default:
       return grad;
   }
@@ -58,7 +58,7 @@ struct Sloped {
 template <class V>
 LV_DEVICE Sloped<V> activate_with_slope(Activation activation, V x, Scalar<V> leaky_slope) {
   const Activated<V> y = activate(activation, x, leaky_slope);
-  return {y.value, activate_backward(activation, splat<V>(1), y.memo, leaky_slope)};
+  return {y.value, activate_backward(activation, splat<V>(1), y.for_backward, leaky_slope)};
 }
 
 }  // namespace lv

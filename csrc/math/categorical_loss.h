@@ -18,8 +18,8 @@ namespace lv {
 template <class V, bool kOrdinal, class Column>
 class Categorical {
   using T = Scalar<V>;
-  // Long sums are taken in pieces, so that their rounding error stays that of a short one.
-  static constexpr int kPiece = 128;
+  // Long sums are taken in segments, so that their rounding error stays that of a short one.
+  static constexpr int kSegment = 128;
   static constexpr T kLeastVariance = 1e-3;
 
  public:
@@ -36,13 +36,13 @@ class Categorical {
       hits = label == place ? splat<V>(1) : hits;
     });
     top_ = column.largest(top), chosen_ = column.sum(chosen);
-    for (int begin = 0; begin < column.count; begin += kPiece) {
-      V piece{};
-      column.for_classes(begin, least(begin + kPiece, column.count), [&](int k, V) {
+    for (int begin = 0; begin < column.count; begin += kSegment) {
+      V subtotal{};
+      column.for_classes(begin, least(begin + kSegment, column.count), [&](int k, V) {
         const V odds = odds_of(column.kept(k, [&] { return logit(k); }));
-        column.keep(k, odds), piece += odds;
+        column.keep(k, odds), subtotal += odds;
       });
-      total += piece;
+      total += subtotal;
     }
     // A label that is no class makes everything NaN.
     total = column.sum(total);
@@ -76,7 +76,7 @@ class Categorical {
   // denormal gradients that they lead to slow down the products of some processors.
   LV_DEVICE V odds_of(V logit) const {
     const V x = logit - top_, lowest = splat<V>(sizeof(T) == 4 ? -50 : -500);
-    const V odds = exp_normal(lowest > x ? lowest : x);
+    const V odds = exp_unchecked(lowest > x ? lowest : x);
     return lowest > x ? V{} : odds;
   }
   LV_DEVICE V gap(int k) const {

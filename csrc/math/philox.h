@@ -39,7 +39,7 @@ LV_DEVICE auto angle_uniform(W word) {
 
 template <class V, class Angle>
 LV_DEVICE void box_muller(V radius, Angle angle, V& first, V& second) {
-  const V length = sqrt(Scalar<V>(-2) * log_normal(radius));
+  const V length = sqrt(Scalar<V>(-2) * log_unchecked(radius));
   sincos_turns(angle, second, first);
   first *= length;
   second *= length;

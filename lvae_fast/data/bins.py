@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _LEAST_REPEATS, _MOST_POINT_MASSES = 3, 1000
-_LEAST_PIECE, _MOST_PIECES = 5, 256  # rows in a piece, and pieces in a column
+_LEAST_INTERVAL, _MOST_INTERVALS = 5, 256  # rows in an interval, and intervals in a column
 
 
 class Bins(NamedTuple):
-    """A fine histogram of *pieces*, and the bins, which are runs of them.
+    """A fine histogram of *intervals*, and the bins, which are runs of them.
 
-    A model chooses the bin, and the histogram the value within it. A value that repeats is a piece
-    of no width. Other pieces end halfway between two values, so the only single values that are
-    kept are the column's least and greatest.
+    A model chooses the bin, and the histogram the value within it. A value that repeats is an
+    interval of no width. Other intervals end halfway between two values, so the only single
+    values that are kept are the column's least and greatest.
 
     Attributes:
-        lows, highs, counts: of each piece.
-        starts: each bin's first piece.
+        lows, highs, counts: of each interval.
+        starts: each bin's first interval.
     """
 
     lows: np.ndarray
@@ -32,8 +32,8 @@ class Bins(NamedTuple):
         rows, before = len(numbers), np.cumsum(repeats) - repeats
         is_discrete = len(values) <= min(bins, rows / _LEAST_REPEATS)
         is_mass = is_discrete | (repeats >= max(_LEAST_REPEATS, rows / _MOST_POINT_MASSES))
-        # Pieces halve towards each end, so that an outlier stretches only a narrow one.
-        size = max(_LEAST_PIECE, rows // _MOST_PIECES)
+        # Intervals halve towards each end, so that an outlier stretches only a narrow one.
+        size = max(_LEAST_INTERVAL, rows // _MOST_INTERVALS)
         tail = size >> np.arange(1, size.bit_length() - 1)
         marks = np.concatenate([tail, np.arange(size, rows - size // 2, size), rows - tail])
         first = _cuts(before, marks, is_mass)
@@ -44,7 +44,7 @@ class Bins(NamedTuple):
         # A frequent value has a bin of its own. The rest share theirs, which narrow in the tails.
         is_frequent = is_discrete | (is_mass[first] & (counts >= 2 * rows / bins))
         shared = np.where(is_frequent, 0, counts)
-        left = min(bins - is_frequent.sum(), shared.sum() // _LEAST_PIECE)
+        left = min(bins - is_frequent.sum(), shared.sum() // _LEAST_INTERVAL)
         marks = shared.sum() * np.sin(np.linspace(0, np.pi / 2, max(left, 1) + 1)[1:-1]) ** 2
         return Bins(lows, highs, counts, _cuts(np.cumsum(shared) - shared, marks, is_frequent))
 
@@ -66,16 +66,16 @@ class Bins(NamedTuple):
         """A number in each of the bins, from a uniform one in [0, 1)."""
         before = np.cumsum(self.counts) - self.counts
         rank = before[self.starts[bins]] + uniform * self.bin_counts()[bins]
-        piece = np.searchsorted(before, rank, side="right") - 1
-        share = (rank - before[piece]) / self.counts[piece]
-        low, high = self.lows[piece], self.highs[piece]
+        interval = np.searchsorted(before, rank, side="right") - 1
+        share = (rank - before[interval]) / self.counts[interval]
+        low, high = self.lows[interval], self.highs[interval]
         return (low * (1 - share) + high * share).clip(low, high)
 
     def nearest(self, places: np.ndarray) -> np.ndarray:
         """The number nearest to each place among the bins' means that the column can take."""
         numbers = np.interp(places, np.arange(len(self.starts)), self.bin_means())
-        piece = np.searchsorted(self.highs[:-1] / 2 + self.lows[1:] / 2, numbers)
-        return numbers.clip(self.lows[piece], self.highs[piece])
+        interval = np.searchsorted(self.highs[:-1] / 2 + self.lows[1:] / 2, numbers)
+        return numbers.clip(self.lows[interval], self.highs[interval])
 
     def describe(self) -> dict[str, Any]:
         return {name: values.tolist() for name, values in self._asdict().items()}

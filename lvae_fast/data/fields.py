@@ -127,7 +127,7 @@ class Field(NamedTuple):
             raise ValueError(f"{self.name} has {self.rows} rows, but {other.name} has {other.rows}")
         return self if order is None else self._replace(order=order)
 
-    def held(self, device: torch.device | None, step: int) -> "Field":
+    def cached(self, device: torch.device | None, step: int) -> "Field":
         """As one tensor: on `device` if there is one, and otherwise only where that costs little.
 
         `step` rows are converted at a time.

@@ -92,10 +92,10 @@ class Inputs:
         width = max(math.prod(field.form.shape) for field in self.fields.values())
         return max(elements // max(width, 16), 1)
 
-    def held(self, device: torch.device | None = None) -> "Inputs":
-        """Ready to be read many times. See `Field.held`."""
+    def cached(self, device: torch.device | None = None) -> "Inputs":
+        """Ready to be read many times. See `Field.cached`."""
         size = self._rows_to_read(self.chunk_size())
-        fields = {role: field.held(device, size) for role, field in self.fields.items()}
+        fields = {role: field.cached(device, size) for role, field in self.fields.items()}
         return Inputs(fields, self.selection)
 
     def tensors(self) -> Data | None:

@@ -27,10 +27,10 @@ Item = TypeVar("Item")
 def seeded(start: Callable[[], Iterator[Item]], seed: int) -> Iterator[Item]:
     """An iterator whose draws from torch's generator depend on the seed and on nothing else."""
     generators = Generators(seed)
-    with generators.lent():
+    with generators.as_global():
         items = start()
     while True:
-        with generators.lent():
+        with generators.as_global():
             found = list(itertools.islice(items, 1))
         if not found:
             return

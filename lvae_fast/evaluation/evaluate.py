@@ -8,13 +8,13 @@ from ..data import Data, Labels, Stream, Table
 from ..data.containers import is_pandas
 from ..data.loaders import seeded
 from ..data.names import row_positions
-from ..likelihoods.moments import Moments
+from ..likelihoods.feature_summary import FeatureSummary
 from ..models import GuidedVAE
 from ..models.batch import as_batch, as_conditions
-from ..models.calls import rows_at_once
 from ..models.condition import Classes
 from ..models.core import Autoencoder
 from ..models.generation import generate
+from ..models.method_call import rows_at_once
 from ..models.modes import mode
 from ..ops import checks
 from ..reference.labels import class_indices
@@ -52,12 +52,12 @@ def evaluate(
     by_class = _ByClass(model) if isinstance(model.condition, Classes) and not table else None
     # Only the probes need a code for every row.
     needs_codes = isinstance(model, GuidedVAE) or factors is not None
-    moments, codes, attribute_labels = None, [], []
+    summary, codes, attribute_labels = None, [], []
     chunks = source.chunks(rows_at_once(model), lambda data: model.check_values(*data))
     with mode(model, training=False):
         for data, _ in seeded(lambda: chunks, seed) if source.may_vary else chunks:
             nll, kl, z, mu, logvar, offset = _encode(model, data, generator)
-            moments = Moments.of(torch.cat([nll[:, None], kl, offset], 1)).merged(moments)
+            summary = FeatureSummary.of(torch.cat([nll[:, None], kl, offset], 1)).merged(summary)
             if needs_codes:
                 codes.append(torch.stack([z, mu, logvar]).cpu())
             if table:
@@ -66,10 +66,10 @@ def evaluate(
                 by_class.add(data)
             elif isinstance(model, GuidedVAE) and data.y is not None:
                 attribute_labels.append(class_indices(data.y.cpu(), model.n_classes))
-        if moments is None:
+        if summary is None:
             raise ValueError("x has no rows")
         classes = by_class.reports(generator) if by_class else []
-    rows = int(moments.number[0])
+    rows = int(summary.number[0])
     truth = None if factors is None else _checked_factors(factors, rows, source.labels)
     all_codes = torch.cat(codes, 1).double() if codes else torch.empty(3, 0, device="cpu")
     all_z, all_mu, _ = all_codes.numpy()
@@ -87,9 +87,9 @@ def evaluate(
         from .disentanglement import disentanglement
 
         scores = disentanglement(all_mu, truth, seed)
-    each_kl = moments.mean[1 : 1 + model.latent_dim].numpy()
-    mean_nll, mean_kl = float(moments.mean[0]), float(each_kl.sum())
-    active = int((moments.squares[-model.latent_dim :] / rows > 0.01).sum())
+    each_kl = summary.mean[1 : 1 + model.latent_dim].numpy()
+    mean_nll, mean_kl = float(summary.mean[0]), float(each_kl.sum())
+    active = int((summary.squares[-model.latent_dim :] / rows > 0.01).sum())
     return Report(
         rows,
         -mean_nll - mean_kl,
@@ -130,11 +130,11 @@ def _encode(model: Autoencoder, data: Data, generator: torch.Generator) -> tuple
 
 
 class _ByClass:
-    """The moments of a CVAE's real rows in each class, to set beside those of its samples."""
+    """A summary of a CVAE's real rows in each class, to set beside one of its samples."""
 
     def __init__(self, model: Autoencoder) -> None:
         self.model = model
-        self.moments: dict[tuple[int, ...], Moments] = {}
+        self.summary: dict[tuple[int, ...], FeatureSummary] = {}
         # What the class's rows are drawn from: x has no columns.
         self.conditions: dict[tuple[int, ...], list[Data]] = {}
 
@@ -145,15 +145,15 @@ class _ByClass:
         )
         for k, label in enumerate(map(tuple, labels.tolist())):
             x, y, mask, size_factor = data.take((index == k).nonzero()[:, 0])
-            self.moments[label] = Moments.of(x, mask).merged(self.moments.get(label))
+            self.summary[label] = FeatureSummary.of(x, mask).merged(self.summary.get(label))
             conditions = Data(x.new_empty(len(x), 0), y, None, size_factor)
             self.conditions.setdefault(label, []).append(conditions)
 
     def reports(self, generator: torch.Generator) -> list[ClassReport]:
-        return [self._report(label, generator) for label in sorted(self.moments)]
+        return [self._report(label, generator) for label in sorted(self.summary)]
 
     def _report(self, label: tuple[int, ...], generator: torch.Generator) -> ClassReport:
-        model, real, drawn = self.model, self.moments[label], None
+        model, real, drawn = self.model, self.summary[label], None
         columns: Any = zip(*self.conditions[label], strict=True)
         conditions = Data(*(None if parts[0] is None else torch.cat(parts) for parts in columns))  # type: ignore[arg-type]
         count = len(conditions.x)
@@ -162,7 +162,7 @@ class _ByClass:
             _, c, _, size_factor = conditions.take(rows)
             c = as_conditions(model, c, len(rows))
             samples = generate(model, len(rows), c, size_factor, True, generator)
-            drawn = Moments.of(samples).merged(drawn)
+            drawn = FeatureSummary.of(samples).merged(drawn)
         assert drawn is not None
         both = (real, drawn)
         means = [torch.where(m.number > 0, m.mean, torch.nan).flatten().numpy() for m in both]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..ops import checks
 from ..ops.reconstruction_loss import reconstruction_loss
 from .endings import ENDINGS, Ending
-from .moments import Moments
+from .feature_summary import FeatureSummary
 from .summary import Summary
 
 
@@ -128,8 +128,8 @@ class Likelihood(nn.Module):
     def set_statistics(self, summary: Any) -> None:
         """Takes the merged summaries of all rows."""
 
-    def set_size_units(self, log_size: Moments) -> None:
-        """Takes the moments of the logarithms of the training data's size factors."""
+    def set_size_units(self, log_size: FeatureSummary) -> None:
+        """Takes the summary of the logarithms of the training data's size factors."""
 
     # The equations.
 

@@ -11,8 +11,8 @@ from ..ops.internals import member
 from ..reference.common import precision
 from .base import Likelihood, Target
 from .endings import LOG_SOFTMAX, SOFTMAX, Ending
+from .feature_summary import FeatureSummary
 from .library_size import LibrarySize
-from .moments import Moments
 
 _LEAST_FACTOR = 1e-12
 Features = slice | Tensor  # which feature each place along a last axis belongs to
@@ -23,7 +23,7 @@ class CountSummary(NamedTuple):
 
     counts: Tensor
     exposure: Tensor
-    log_size: Moments
+    log_size: FeatureSummary
 
     def merged(self, other: "CountSummary") -> "CountSummary":
         return CountSummary(
@@ -118,7 +118,7 @@ class Counts(Likelihood):
             size = x.new_ones(len(x))
         size = size.cpu().double()
         exposure = size.sum().expand(x.shape[1]) if mask is None else size @ mask.cpu().double()
-        log_size = Moments.of(size.log())
+        log_size = FeatureSummary.of(size.log())
         return CountSummary(x.sum(0).cpu().double(), exposure, log_size)
 
     def set_statistics(self, summary: CountSummary) -> None:
@@ -131,7 +131,7 @@ class Counts(Likelihood):
         if self.library is not None:
             self.library.set_spread(summary.log_size.std)
 
-    def set_size_units(self, log_size: Moments) -> None:
+    def set_size_units(self, log_size: FeatureSummary) -> None:
         if not (self.has_fixed_units or self.notes.needs_size_factor):
             self.typical_size.copy_(log_size.mean.exp())
         self.notes.needs_size_factor = True

@@ -1,4 +1,4 @@
-"""A sample of a data set's rows, for the quantiles that moments cannot give."""
+"""A sample of a data set's rows, for the quantiles that a FeatureSummary cannot give."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .moments import exact_dtype
+from .feature_summary import exact_dtype
 
 _ELEMENTS = 2**18  # that a sample aims at
 _MOST_ROWS = 2048

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..ops.internals import member
 from ..ops.standardize import standardize
 from ..reference.common import precision
-from .moments import Moments
+from .feature_summary import FeatureSummary
 from .row_sample import RowSample
 from .units import Spread, Units, find_units
 
@@ -60,7 +60,7 @@ class Scaling(nn.Module):
         if len(self.shape) > 1:
             x = x.reshape(-1, *self.shape)
             mask = None if mask is None else mask.reshape(x.shape)
-        return Spread(Moments.of(x, mask, dtype), RowSample.of(x, mask, first_row))
+        return Spread(FeatureSummary.of(x, mask, dtype), RowSample.of(x, mask, first_row))
 
     def set(self, spread: Spread) -> Units:
         units = find_units(spread, self.shape)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .moments import Moments
+from .feature_summary import FeatureSummary
 from .row_sample import RowSample
 
 _STRAY_SHARE = 0.1  # the most of a feature's values that may be strays
@@ -21,11 +21,11 @@ _CONSTANT_SCALE = 3e-5
 class Spread(NamedTuple):
     """The summary of real-valued data."""
 
-    moments: Moments
+    summary: FeatureSummary
     sample: RowSample
 
     def merged(self, other: "Spread") -> "Spread":
-        return Spread(self.moments.merged(other.moments), self.sample.merged(other.sample))
+        return Spread(self.summary.merged(other.summary), self.sample.merged(other.sample))
 
 
 class Units(NamedTuple):
@@ -44,10 +44,10 @@ def find_units(spread: Spread, shape: tuple[int, ...]) -> Units:
 
     Rows have the declared `shape`, or if that is flat, the one that they were given in.
     """
-    shape = shape if len(shape) > 1 else tuple(spread.moments.mean.shape)
+    shape = shape if len(shape) > 1 else tuple(spread.summary.mean.shape)
     rows = spread.sample.rows().reshape(-1, *shape)
     axes = _pixel_axes(rows)
-    everything = Moments(*(t.reshape(shape) for t in spread.moments)).pooled(axes)
+    everything = FeatureSummary(*(t.reshape(shape) for t in spread.summary)).pooled(axes)
     usual = _without_strays(everything, rows, axes)
 
     has_digits = rows.dtype == np.float64
@@ -59,8 +59,8 @@ def find_units(spread: Spread, shape: tuple[int, ...]) -> Units:
     rounding = size * torch.where(has_offset, 1e-14, 1e-6)
     scale = torch.where(is_constant, rounding.clamp(min=_CONSTANT_SCALE), usual.std)
 
-    def farthest(moments: Moments) -> Tensor:
-        return (moments.most - mean).maximum(mean - moments.least).clamp(min=0) / scale
+    def farthest(summary: FeatureSummary) -> Tensor:
+        return (summary.most - mean).maximum(mean - summary.least).clamp(min=0) / scale
 
     reach = (1.25 * farthest(usual)).clamp(min=_LEAST_REACH)
     tail = (farthest(everything) - reach).clamp(min=0).log1p()
@@ -117,13 +117,17 @@ def _has_other_units(rows: np.ndarray, axes: tuple[int, ...], axis: int) -> bool
     return bool((top - bottom > 2 * _OTHER_UNITS * deviation).any())
 
 
-def _without_strays(moments: Moments, rows: np.ndarray, axes: tuple[int, ...]) -> Moments:
-    """The moments, but for features that have strays: there, those of the sample's other values."""
+def _without_strays(
+    summary: FeatureSummary, rows: np.ndarray, axes: tuple[int, ...]
+) -> FeatureSummary:
+    """The summary, but for features that have strays: there, that of the sample's other values."""
     median, deviation = map(torch.from_numpy, _usual_range(rows, axes))
     low, high = median - _STRAY * deviation, median + _STRAY * deviation
-    has_strays = (moments.least < low) | (moments.most > high)
+    has_strays = (summary.least < low) | (summary.most > high)
     if not has_strays.any():
-        return moments
+        return summary
     sample = torch.from_numpy(rows).double()
-    usual = Moments.of(sample, (sample >= low) & (sample <= high)).pooled(axes)
-    return Moments(*(torch.where(has_strays, *pair) for pair in zip(usual, moments, strict=True)))
+    usual = FeatureSummary.of(sample, (sample >= low) & (sample <= high)).pooled(axes)
+    return FeatureSummary(
+        *(torch.where(has_strays, *pair) for pair in zip(usual, summary, strict=True))
+    )

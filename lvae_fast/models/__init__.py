@@ -1,9 +1,9 @@
 """The models. They share one core, and differ by their equations."""
 
-from .core import ModelOutput
 from .cvae import CVAE
 from .guided import GuidedVAE
 from .loading import load
+from .output import ModelOutput
 from .unsupervised import UnsupervisedGuidedVAE
 from .vae import VAE
 

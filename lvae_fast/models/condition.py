@@ -121,6 +121,9 @@ class Values(Condition):
     def check_values(self, c: Tensor, first_row: int = 0) -> None:
         checks.within("c", c, "must be finite", first_row=first_row)
 
+    def check_batch(self, c: Tensor) -> None:
+        self.check_values(c)
+
     def data_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self.scaling.data_dtype(dtype)
 

@@ -1,4 +1,4 @@
-"""What all models share: the networks, and the equations of the ELBO."""
+"""What all models share: the equations of the ELBO."""
 
 import functools
 import math
@@ -9,44 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from ..data import Numbers, Schema, are_tensors, is_encoded
-from ..layers import MLP
 from ..likelihoods import LikelihoodChoice, make_likelihood
 from ..ops import checks, reparameterize_kl
 from ..ops.internals import member
 from ..reference.common import with_free_bits
-from . import files
 from .batch import Batch, as_batch
 from .condition import Condition
-from .decoder_ending import read_graph, read_layers
-from .edits import find_edits
-from .mixture import Mixture
-from .networks import checked_convolutions, make_decoder, make_encoder
+from .decoder_ending import read_layers
+from .mixture import Mixture, attach_mixture
+from .networks import call_with_classes, checked_convolutions, make_decoder, make_encoder
+from .output import ModelOutput
+from .saving import Saveable
 from .statistics import DataStatistics
 from .training_defaults import TrainingDefaults
+from .user_networks import call_user_decoder, call_user_encoder, names_of_given
+from .weight_sample import WeightSample
 
 CLAMP = (-30.0, 20.0)  # on every log variance of z
-HEAD_RATE = 10.0  # times the learning rate, for the few parameters that the networks must follow
+HIGH_RATE = 10.0  # times the learning rate, for the few parameters that the networks must follow
 Sizes = int | Sequence[int]
-
-
-class ModelOutput(NamedTuple):
-    """The scalars are means over the batch. Fields that a model lacks are None."""
-
-    loss: Tensor
-    """`nll + beta * kl + guidance`."""
-    nll: Tensor
-    """In the data's units."""
-    kl: Tensor
-    """Never weighted or floored."""
-    z: Tensor
-    mu: Tensor
-    logvar: Tensor
-    output: Tensor
-    """The decoder's, as flat rows, before the likelihood turns it into the data's units."""
-    guidance: Tensor | None = None
-    """All that a guided model adds to the loss."""
-    excitation: Tensor | None = None
-    inhibition: Tensor | None = None
 
 
 class Terms(NamedTuple):
@@ -67,22 +48,14 @@ def add_scaled(a: Tensor, b: Tensor, factor: float | Tensor) -> Tensor:
     return a + factor * b if isinstance(factor, Tensor) else a.add(b, alpha=factor)
 
 
-def _with_classes(
-    network: MLP,
-    classes: Tensor,
-    counts: tuple[int, ...],
-    x: Tensor,
-    condition: Tensor | None = None,
-    condition_counts: Sequence[int] = (),
-) -> Tensor:
-    """Calls a network that reads the data's own classes before those of the condition."""
-    if condition is not None:
-        classes = torch.cat([classes, condition[:, None] if condition.ndim == 1 else condition], 1)
-    return network(x, classes, (*counts, *condition_counts))
+class Autoencoder(DataStatistics, Saveable):
+    """The base of the models.
 
-
-class Autoencoder(DataStatistics):
-    """The base of the models. `observation` is the likelihood, and `likelihood` is its name."""
+    Attributes:
+        observation, likelihood: the observation model, which is a `Likelihood`, and its name.
+        user_networks: which of "encoder" and "decoder" the user gave.
+        mixture: what `sample` draws z from in place of the prior, for tables and images.
+    """
 
     # The fields of `ModelOutput` that training reports.
     metric_names: ClassVar[tuple[str, ...]] = ("loss", "nll", "kl")
@@ -105,12 +78,7 @@ class Autoencoder(DataStatistics):
         self.hidden = checks.counts("hidden", hidden) * (1 if hasattr(hidden, "__len__") else 2)
         observation = make_likelihood(likelihood, self.data_shape)
         self.likelihood = observation.name
-        self.own_networks = []
-        for name, network in (("encoder", encoder), ("decoder", decoder)):
-            if network is not None:
-                if not isinstance(network, nn.Module):
-                    raise TypeError(f"{name} must be an nn.Module, not {type(network).__name__}")
-                self.own_networks.append(name)
+        self.user_networks = names_of_given(encoder=encoder, decoder=decoder)
         self.convolutions = checked_convolutions(convolutions, observation)
         if encoder is None:
             widths = [condition.width, *self.hidden, 2 * latent_dim]
@@ -119,7 +87,9 @@ class Autoencoder(DataStatistics):
             widths = [latent_dim + condition.width, *self.hidden[::-1]]
             decoder = make_decoder(observation, self.convolutions, widths)
         self.encoder, self.decoder = encoder, decoder
-        self.mixture = Mixture(latent_dim) if observation.samples_from_mixture else None
+        self.mixture: Mixture | None = None
+        if observation.samples_from_mixture:
+            attach_mixture(self)
         self.condition, self.observation = condition, observation
         self.training_defaults = TrainingDefaults()
         self.schema = Schema(
@@ -131,7 +101,7 @@ class Autoencoder(DataStatistics):
     @property
     def has_only_mlps(self) -> bool:
         """Any other network's activations may be far larger than the data."""
-        return not (self.own_networks or self.convolutions)
+        return not (self.user_networks or self.convolutions)
 
     def forward(
         self,
@@ -170,7 +140,7 @@ class Autoencoder(DataStatistics):
             penalty = with_free_bits(kl, checks.finite("free_bits", free_bits, 0), "batchmean")
             kl = kl.sum() / max(kl.shape[0], 1)
         loss = add_scaled(nll, penalty, beta)
-        return self.guide(ModelOutput(loss, nll, kl, z, mu, logvar, output), batch, y, beta)
+        return self.add_guidance(ModelOutput(loss, nll, kl, z, mu, logvar, output), batch, y, beta)
 
     def terms(
         self,
@@ -212,34 +182,21 @@ class Autoencoder(DataStatistics):
 
     def posterior(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean and log variance of q(z | x, c)."""
-        if "encoder" not in self.own_networks:
-            x, classes, counts = member(self, "observation").encoder_parts(batch.target)
-            encoder = member(self, "encoder")
-            if classes is not None:
-                encoder = functools.partial(_with_classes, encoder, classes, counts)
-            return member(self, "condition").feed(encoder, x, batch.c).chunk(2, 1)
-        x = member(self, "observation").encoder_input(batch.target)
-        if x.shape[1] == self.data_dim:
-            x = x.unflatten(1, batch.shape if len(self.data_shape) == 1 else self.data_shape)
-        out = self.encoder(x, *self.condition.for_user(batch.c))
-        if not isinstance(out, tuple | list) or len(out) != 2:
-            raise TypeError(f"the encoder must return (mu, logvar), not {type(out).__name__}")
-        checks.shape("the encoder's mu", out[0], (x.shape[0], self.latent_dim), "batch, latent_dim")
-        return out[0], out[1]
+        if "encoder" in self.user_networks:
+            return call_user_encoder(self, batch)
+        x, classes, counts = member(self, "observation").encoder_parts(batch.target)
+        encoder = member(self, "encoder")
+        if classes is not None:
+            encoder = functools.partial(call_with_classes, encoder, classes, counts)
+        return member(self, "condition").feed(encoder, x, batch.c).chunk(2, 1)
 
     def output(self, z: Tensor, c: Any) -> Tensor:
         """The decoder's output: flat rows, or whatever shape the user's decoder gives."""
-        likelihood = member(self, "observation")
-        if "decoder" not in self.own_networks:
-            out = member(self, "condition").feed(member(self, "decoder"), z, c)
+        if "decoder" in self.user_networks:
+            out = call_user_decoder(self, z, c)
         else:
-            out = self.decoder(z, *self.condition.for_user(c))
-            has_data_shape = likelihood.output_width == self.data_dim
-            shape = self.data_shape if has_data_shape else (likelihood.output_width,)
-            out = checks.rows("the decoder's output", out, shape)
-            out = out if has_data_shape else out.flatten(1)
-            if not likelihood.notes.knows_ending:
-                read_graph(likelihood, out)
+            out = member(self, "condition").feed(member(self, "decoder"), z, c)
+        likelihood = member(self, "observation")
         if likelihood.ending is None:
             return out
         likelihood.check_ending(likelihood.ending)
@@ -249,7 +206,7 @@ class Autoencoder(DataStatistics):
         """It also checks that the decoder, which may have been edited, can give such data."""
         super().apply_statistics(summaries)
         likelihood = self.observation
-        if "decoder" not in self.own_networks:
+        if "decoder" not in self.user_networks:
             read_layers(likelihood, self.decoder)
         if likelihood.ending is not None:
             likelihood.check_ending(likelihood.ending)
@@ -259,16 +216,18 @@ class Autoencoder(DataStatistics):
         batches: Callable[[], Iterable[tuple[Any, ...]]],
         total: Callable[[Tensor], Tensor],
     ) -> None:
-        def standardised(data: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-            batch = as_batch(self, *data)
-            mu, logvar = self.posterior(batch)
-            prior_mu, prior_logvar = self.prior(batch.c)
-            if prior_mu is not None and prior_logvar is not None:
-                mu, logvar = (mu - prior_mu) * (-prior_logvar / 2).exp(), logvar - prior_logvar
-            return mu, (logvar.clamp(*CLAMP) / 2).exp()
-
         if self.mixture is not None:
-            self.mixture.fit(map(standardised, batches()), total)
+            posteriors = (self._in_prior_units(as_batch(self, *data)) for data in batches())
+            self.mixture.fit(posteriors, total)
+            self.mixture.fitted_to = WeightSample.of(self.encoder)
+
+    def _in_prior_units(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The posterior's mean and standard deviation, where the prior's are 0 and 1."""
+        mu, logvar = self.posterior(batch)
+        prior_mu, prior_logvar = self.prior(batch.c)
+        if prior_mu is not None and prior_logvar is not None:
+            mu, logvar = (mu - prior_mu) * (-prior_logvar / 2).exp(), logvar - prior_logvar
+        return mu, (logvar.clamp(*CLAMP) / 2).exp()
 
     # What the models override.
 
@@ -276,16 +235,17 @@ class Autoencoder(DataStatistics):
         """The mean and log variance of p(z | c); None for N(0, I)."""
         return None, None
 
-    def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
+    def add_guidance(
+        self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor
+    ) -> ModelOutput:
         """`out`, with whatever the model adds to the ELBO."""
         return out
 
-    def heads(self) -> list[nn.Parameter]:
-        """The parameters that learn at `HEAD_RATE`."""
+    def high_rate_parameters(self) -> list[nn.Parameter]:
+        """The parameters that learn at `HIGH_RATE`."""
         return list(self.observation.parameters())
 
     def config(self) -> dict[str, Any]:
-        """The constructor's arguments, but for the networks."""
         return {
             "data_dim": self.data_shape,
             "latent_dim": self.latent_dim,
@@ -294,35 +254,16 @@ class Autoencoder(DataStatistics):
             **({"convolutions": self.convolutions} if self.convolutions else {}),
         }
 
-    # For optimizers and files.
-
     def parameter_groups(self, lr: float = 1e-3) -> list[dict[str, Any]]:
         """The groups that `fit` uses, for a `torch.optim` optimizer.
 
         Guidance heads and the likelihood's own parameters learn at ten times `lr`.
         """
-        heads = self.heads()
-        taken = set(heads)
+        quick = self.high_rate_parameters()
+        taken = set(quick)
         rest = [p for p in self.parameters() if p not in taken]
-        groups = [(rest, lr), (heads, HEAD_RATE * lr)]
+        groups = [(rest, lr), (quick, HIGH_RATE * lr)]
         return [{"params": params, "lr": rate} for params, rate in groups if params]
-
-    def description(self) -> dict[str, Any]:
-        kind = next(k for k in type(self).__mro__ if k.__module__.startswith(__package__))
-        return {
-            "model": kind.__name__,
-            "config": self.config(),
-            "own_networks": self.own_networks,
-            "edits": find_edits(self, kind),
-            "training_defaults": self.training_defaults._asdict(),
-            "schema": self.schema.describe(),
-        }
-
-    def restore(self, description: Mapping[str, Any]) -> None:
-        """Takes the parts of a `description` that the constructor does not."""
-        self.training_defaults = TrainingDefaults(**description.get("training_defaults", {}))
-        if "schema" in description:
-            self.schema = Schema.from_description(description["schema"])
 
     def extra_repr(self) -> str:
         sizes = f"data_dim={self.data_shape}, latent_dim={self.latent_dim}, hidden={self.hidden}"
@@ -330,15 +271,3 @@ class Autoencoder(DataStatistics):
         forms = [f"{role}: {form}" for role, form in self.schema._asdict().items() if form]
         lines = [f"{sizes}, likelihood={self.likelihood!r}", *forms, str(self.training_defaults)]
         return "\n".join(lines)
-
-    def save(self, path: files.PathLike) -> None:
-        """Writes the model to one safetensors file, which `lvae_fast.load` reads."""
-        derived = files.prefixed(self.derived_tensors(), files.DERIVED)
-        files.write(path, {**self.state_dict(), **derived}, self.description())
-
-    def derived_tensors(self) -> dict[str, Tensor]:
-        """What `save` writes besides the `state_dict`, for `load` to give to `restore_derived`."""
-        return {}
-
-    def restore_derived(self, tensors: Mapping[str, Tensor]) -> None:
-        pass

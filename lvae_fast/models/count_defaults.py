@@ -12,7 +12,7 @@ from ..data import Numbers, Schema
 from ..data.containers import is_pandas, is_scipy_sparse
 from ..data.reading import example
 from ..likelihoods import LIKELIHOODS
-from ..likelihoods.moments import Moments
+from ..likelihoods.feature_summary import FeatureSummary
 from ..likelihoods.negative_binomial import NegativeBinomial
 from .training_defaults import TrainingDefaults
 
@@ -71,19 +71,19 @@ def _is_sparse(x: Any) -> bool:
 
 def _look_like_counts(x: Any) -> bool:
     """Whole numbers from 0 up, and not all 0 or 1. Dense ones must also be spread as counts are."""
-    moments, peaks = None, []
+    summary, peaks = None, []
     for chunk in itertools.islice(Schema(Numbers.of(x)).open(x).chunks(), _CHUNKS):
         values = chunk.data.x.detach().cpu().double()
         observed = ~values.isnan()
         values = values.nan_to_num(0)
         if not ((values >= 0) & (values == values.round())).all():
             return False
-        moments = Moments.of(values, observed).merged(moments)
+        summary = FeatureSummary.of(values, observed).merged(summary)
         peaks.append((float(peak := values.max()), int((values == peak).sum())))
-    if moments is None or (most := max(peaks)[0]) <= 1:
+    if summary is None or (most := max(peaks)[0]) <= 1:
         return False
     # Pixels and ratings pile up at a limit, and years and heights vary too little for their mean.
     at_most = sum(number for peak, number in peaks if peak == most)
-    has_limit = at_most > max(5, 0.002 * float(moments.number.sum()))
-    is_narrow = (moments.std.square() < 0.3 * moments.mean).double().mean() > 0.1
+    has_limit = at_most > max(5, 0.002 * float(summary.number.sum()))
+    is_narrow = (summary.std.square() < 0.3 * summary.mean).double().mean() > 0.1
     return _is_sparse(x) or not (has_limit or is_narrow)

@@ -11,11 +11,11 @@ from ..likelihoods import LikelihoodChoice
 from ..ops import checks
 from . import methods
 from .batch import as_batch, as_conditions
-from .calls import Call
 from .condition import Classes, ClassesAndValues, Condition, Values
 from .core import CLAMP, Autoencoder, Sizes
 from .defaults import build_for_data, conditions_of
 from .generation import observe_changed
+from .method_call import MethodCall
 from .modes import inference
 
 
@@ -117,7 +117,7 @@ class CVAE(Autoencoder):
 
         With a learned prior, z keeps its place relative to each condition's prior.
         """
-        call = Call.on_data(self, x, source, mask, size_factor, "source")
+        call = MethodCall.on_data(self, x, source, mask, size_factor, "source")
         targets = call.other_conditions("target", target)
 
         def moved(chunk: Chunk) -> Tensor:

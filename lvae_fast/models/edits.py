@@ -43,7 +43,7 @@ def outline(module: Any) -> Outline:
 
 def find_edits(model: Any, kind: Any) -> dict[str, Outline]:
     """The outline of each part that is not as `kind`, one of our models, would build it."""
-    built = _outlines_as_built(kind, json.dumps(kind.config(model)), tuple(model.own_networks))
+    built = _outlines_as_built(kind, json.dumps(kind.config(model)), tuple(model.user_networks))
     now = _outlines(model, built.keys())
     return {name: found for name, found in now.items() if found != built[name]}
 
@@ -75,10 +75,12 @@ def _built(saved: Outline) -> nn.Module:
 
 
 @functools.lru_cache(maxsize=8)  # a checkpoint asks after every epoch
-def _outlines_as_built(kind: Any, config: str, own_networks: tuple[str, ...]) -> dict[str, Outline]:
+def _outlines_as_built(
+    kind: Any, config: str, user_networks: tuple[str, ...]
+) -> dict[str, Outline]:
     with torch.device("meta"):
-        model = kind(**json.loads(config), **{name: nn.Identity() for name in own_networks})
-    return _outlines(model, {name for name, _ in named_layers(model)} - set(own_networks))
+        model = kind(**json.loads(config), **{name: nn.Identity() for name in user_networks})
+    return _outlines(model, {name for name, _ in named_layers(model)} - set(user_networks))
 
 
 def _outlines(model: nn.Module, names: Collection[str]) -> dict[str, Outline]:

@@ -10,6 +10,7 @@ from ..ops.internals import has_other_hooks, is_customised, member
 from ..ops.router import can_read
 from .batch import Batch, as_size_factors
 from .core import Autoencoder
+from .mixture import current_mixture
 
 _LARGE = 2**22  # bytes
 
@@ -60,8 +61,8 @@ def generate(
 ) -> Tensor:
     """`observe` on draws from the prior."""
     mean, logvar = model.prior(c)
-    if model.mixture is not None:
-        z = model.mixture.draw(rows, generator)
+    if (mixture := current_mixture(model)) is not None:
+        z = mixture.draw(rows, generator)
         z = z if mean is None or logvar is None else mean + (logvar / 2).exp() * z
     elif mean is None or logvar is None:
         z = member(model, "anchor").new_empty(rows, model.latent_dim).normal_(generator=generator)
@@ -72,6 +73,6 @@ def generate(
 
 def _is_unseen(model: Autoencoder, output: Tensor) -> bool:
     """Whether no graph, hook or network of the user's can still hold the decoder's output."""
-    if output.requires_grad or model.own_networks or output.dtype is not model.anchor.dtype:
+    if output.requires_grad or model.user_networks or output.dtype is not model.anchor.dtype:
         return False
     return not (has_other_hooks(model) or any(map(is_customised, model.decoder.modules())))

@@ -11,19 +11,21 @@ from ..data.names import listed
 from ..layers import Guidance
 from ..likelihoods import LikelihoodChoice
 from ..likelihoods.summary import Summary
-from ..ops import checks, class_moments
+from ..ops import checks, class_sums
 from ..ops.confine import confine
 from ..ops.internals import in_transform, member
 from .batch import Batch, as_batch, on_device
-from .calls import Call
-from .core import ModelOutput, Sizes
+from .core import Sizes
 from .defaults import attributes_of, build_for_data
 from .generation import observe_changed
-from .mixture import some_rows
+from .method_call import MethodCall
+from .mixture import sample_rows
 from .modes import inference
+from .output import ModelOutput
 from .residual import Residual, without_unused
 from .vae import VAE
 
+_CLASS_SUMS = "moments"  # the buffer's name in saved files
 _DECAY = 0.98  # of the running class means, at each training step
 _REACH = 4.0  # how far from 0 a coordinate of z goes unpenalised
 _CURVATURE, _MOST_EMPHASIS = 40.0, 30.0  # where the emphasis starts to grow, and where it stops
@@ -57,7 +59,6 @@ class GuidedVAE(VAE):
     The rest is as for `VAE`.
     """
 
-    moments: Tensor
     metric_names = (*VAE.metric_names, "guidance", "excitation", "inhibition")
 
     def __init__(
@@ -88,16 +89,17 @@ class GuidedVAE(VAE):
         self.n_classes = self.guidance.n_classes
         self.schema = self.schema._replace(y=Numbers((len(self.n_classes),)))
         self._residual: Residual | None = None
-        self.register_buffer(
-            "moments", torch.zeros(2, max(self.n_classes), len(self.guidance.slope))
-        )
+        guided = len(self.guidance.slope)
+        self.register_buffer(_CLASS_SUMS, torch.zeros(2, max(self.n_classes), guided))
 
     @classmethod
     def for_data(cls, x: Any, y: Any = None, **arguments: Any) -> "GuidedVAE":
         """As `VAE.for_data`, with an attribute for each column of `y`."""
         return build_for_data(cls, x, *attributes_of(x, y, arguments), arguments)
 
-    def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
+    def add_guidance(
+        self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor
+    ) -> ModelOutput:
         z, y = out.z, on_device(self, "y", self.labels(y, out.z))
         # An encoder can beat its adversary by outgrowing it, and training then blows up. So beyond
         # a reach, z gains nothing from the guidance and is pulled back, whatever beta is.
@@ -111,14 +113,19 @@ class GuidedVAE(VAE):
         loss, excitation, inhibition = member(self, "guidance")(near, y, weight)
         loss = loss + penalty
         if self.training and not in_transform():  # torch.func forbids writing to a buffer
-            moments = member(self, "moments")
-            moments.copy_(class_moments(out.mu, y, moments, self.n_classes, _DECAY))
+            sums = self._class_sums
+            sums.copy_(class_sums(out.mu, y, sums, self.n_classes, _DECAY))
         return ModelOutput(out.loss + loss, *out[1:7], loss, excitation, inhibition)
+
+    @property
+    def _class_sums(self) -> Tensor:
+        """`[2, class, guided coordinate]`: the running sums of `mu`, and their numbers of rows."""
+        return member(self, _CLASS_SUMS)
 
     @property
     def class_means(self) -> Tensor:
         """`[class, guided coordinate]`: the mean of `mu` in training; NaN for a class not seen."""
-        return self.moments[0] / self.moments[1]
+        return self._class_sums[0] / self._class_sums[1]
 
     def summarize(
         self,
@@ -139,20 +146,20 @@ class GuidedVAE(VAE):
     ) -> None:
         """Replaces the running class means with those of the final weights, and sets `residual`."""
         super().finish_training(batches, total)
-        moments = torch.zeros_like(self.moments, dtype=torch.float64, device="cpu")
+        sums = torch.zeros_like(self._class_sums, dtype=torch.float64, device="cpu")
 
         def posteriors() -> Iterator[tuple[Tensor, Tensor]]:
-            nonlocal moments
+            nonlocal sums
             for x, y, mask, size_factor in batches():
                 mu, logvar = self.posterior(as_batch(self, x, None, mask, size_factor))
-                guided = (mu := mu.cpu())[:, : moments.shape[2]]
-                moments = class_moments(guided, y.cpu(), moments, self.n_classes)
+                guided = (mu := mu.cpu())[:, : sums.shape[2]]
+                sums = class_sums(guided, y.cpu(), sums, self.n_classes)
                 yield mu, logvar
 
         self._set_residual(posteriors(), total)
-        moments = total(moments)
+        sums = total(sums)
         # They weigh as at most 1,000 rows, so that further training can move them.
-        self.moments.copy_(moments * (1000 / moments[1].sum(0).clamp(min=1000)))
+        self._class_sums.copy_(sums * (1000 / sums[1].sum(0).clamp(min=1000)))
 
     @inference
     def edit(
@@ -185,7 +192,7 @@ class GuidedVAE(VAE):
             z[:, own] = means
             return observe_changed(self, batch, mu, z, None, chunk.data.size_factor)
 
-        return Call.on_data(self, x, None, mask, size_factor).rows(edited)
+        return MethodCall.on_data(self, x, None, mask, size_factor).rows(edited)
 
     @inference
     def residual(self, x: Any, *, mask: Any = None, size_factor: Any = None) -> Tensor:
@@ -200,7 +207,7 @@ class GuidedVAE(VAE):
         """`residual`, from what `encode` gave."""
         if known := self._known_residual():
             return known(mu, self.n_classes)
-        return without_unused(mu, logvar)[:, self.moments.shape[2] :]
+        return without_unused(mu, logvar)[:, self._class_sums.shape[2] :]
 
     @inference
     def fit_residual(self, x: Any, *, mask: Any = None, size_factor: Any = None) -> None:
@@ -219,7 +226,7 @@ class GuidedVAE(VAE):
     def _set_residual(
         self, posteriors: Iterable[tuple[Tensor, Tensor]], total: Callable[[Any], Any]
     ) -> None:
-        own = some_rows(posteriors, self.latent_dim, torch.Generator("cpu").manual_seed(0))
+        own = sample_rows(posteriors, self.latent_dim, torch.Generator("cpu").manual_seed(0))
         mu, logvar = map(torch.cat, zip(*total([own]), strict=True))  # a sum of lists joins them
         self._residual = Residual.of(mu, logvar, self.guidance, self.encoder) if len(mu) else None
 
@@ -267,8 +274,8 @@ class GuidedVAE(VAE):
         if np.count_nonzero(doubtful):
             self.check_labels(y)
 
-    def heads(self) -> list[nn.Parameter]:
-        return [*super().heads(), *self.guidance.parameters()]
+    def high_rate_parameters(self) -> list[nn.Parameter]:
+        return [*super().high_rate_parameters(), *self.guidance.parameters()]
 
     def config(self) -> dict[str, Any]:
         guidance = self.guidance

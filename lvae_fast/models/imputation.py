@@ -11,8 +11,9 @@ from torch import Tensor
 from ..data import Data
 from ..reference.common import precision
 from .batch import Batch, as_batch
-from .calls import rows_at_once
 from .core import CLAMP, Autoencoder
+from .method_call import rows_at_once
+from .mixture import Mixture, current_mixture
 
 _COMPLETIONS = 16  # of a row, in each round
 
@@ -43,9 +44,10 @@ def _guess(
     assert data.mask is not None
     x, mask = (t.flatten(1).repeat_interleave(count, 0) for t in (data.x, data.mask))
     size_factor, prior = batch.target.size_factor, model.prior(given.c)
+    mixture = current_mixture(model)
     completed, means, log_masses = batch, [], []
     for _ in range(-(-samples // count)):
-        z, log_ratio = _propose(model, completed, prior, rows, generator)
+        z, log_ratio = _propose(model, completed, prior, mixture, rows, generator)
         output = model.output(z, batch.c).flatten(1)
         nll = likelihood.nll(output, batch.target, "sample").view(rows, count)
         log_weights = log_ratio - nll
@@ -67,6 +69,7 @@ def _propose(
     model: Autoencoder,
     completed: Batch,
     prior: tuple[Tensor | None, Tensor | None],
+    mixture: Mixture | None,
     rows: int,
     generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor]:
@@ -80,7 +83,7 @@ def _propose(
     gaps = (z[:, :, None] - mu[:, None]) * (-logvar / 2).exp()[:, None]
     log_densities = -0.5 * (gaps.square().sum(3) + logvar.sum(2)[:, None])
     log_ratio = log_densities[..., 0] - log_densities.logsumexp(2)
-    if model.mixture is not None:
+    if mixture is not None:
         standard = gaps[:, :, 0].flatten(0, 1)
-        log_ratio += model.mixture.log_ratio(standard).view_as(log_ratio)
+        log_ratio += mixture.log_ratio(standard).view_as(log_ratio)
     return z.flatten(0, 1).to(model.anchor.dtype), log_ratio

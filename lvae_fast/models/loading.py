@@ -85,7 +85,7 @@ def _built(description: Description, networks: Networks, tensors: State) -> Any:
     }
     networks = {name: edited.get(name, network) for name, network in networks.items()}
     model = MODELS[description["model"]](**description["config"], **networks)
-    model.own_networks = list(description["own_networks"])
+    model.user_networks = list(description["own_networks"])
     # A part that an edit replaces is built first, and no tensor of the file vouches for its size.
     room = _MOST_REPLACED + sum(tensor.numel() for tensor in tensors.values())
     for name, part in edited.items():

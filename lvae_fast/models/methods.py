@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.holes import Holes
 from ..data.inputs import Chunk
+from ..data.missing import MissingCells
 from ..ops import checks
 from . import importance
 from .batch import as_batch, as_conditions, as_latents
-from .calls import Call
 from .core import Autoencoder
 from .generation import generate, observe
 from .imputation import best_guesses
+from .method_call import MethodCall
 
 
 def encode(
     model: Autoencoder, x: Any, c: Any, mask: Any, size_factor: Any
 ) -> tuple[Tensor, Tensor]:
-    call = Call.on_data(model, x, c, mask, size_factor)
+    call = MethodCall.on_data(model, x, c, mask, size_factor)
     if call.source is None:
         return model.posterior(as_batch(model, *call.only_chunk().data))
     both = call.tensor(lambda chunk: torch.cat(model.posterior(as_batch(model, *chunk.data)), 1))
@@ -32,7 +32,7 @@ def decode(model: Autoencoder, z: Any, c: Any, size_factor: Any) -> Any:
         z = as_latents(model, z)
         return observe(model, z, as_conditions(model, c, z.shape[0]), size_factor)
 
-    return Call.on_latents(model, z, c, size_factor).rows(means)
+    return MethodCall.on_latents(model, z, c, size_factor).rows(means)
 
 
 def sample(
@@ -48,7 +48,7 @@ def sample(
         rows = nothing.shape[0]
         return generate(model, rows, as_conditions(model, c, rows), size_factor, noise, generator)
 
-    return Call.on_conditions(model, n, c, size_factor).rows(draws, noise, generator)
+    return MethodCall.on_conditions(model, n, c, size_factor).rows(draws, noise, generator)
 
 
 def log_likelihood(
@@ -63,7 +63,7 @@ def log_likelihood(
     def estimates(chunk: Chunk) -> Tensor:
         return importance.log_likelihood(model, as_batch(model, *chunk.data), samples, generator)
 
-    return Call.on_data(model, x, c, mask, size_factor).tensor(estimates)
+    return MethodCall.on_data(model, x, c, mask, size_factor).tensor(estimates)
 
 
 def impute(
@@ -75,8 +75,8 @@ def impute(
     size_factor: Any,
     generator: torch.Generator | None,
 ) -> Any:
-    holes, samples = Holes.of(x, mask, model.schema.x), checks.count("samples", samples)
-    call = Call.on_data(model, holes.value, c, holes.mask(), size_factor)
-    return holes.filled(
+    missing, samples = MissingCells.of(x, mask, model.schema.x), checks.count("samples", samples)
+    call = MethodCall.on_data(model, missing.value, c, missing.mask(), size_factor)
+    return missing.filled(
         call.rows(lambda chunk: best_guesses(model, chunk.data, samples, generator))
     )

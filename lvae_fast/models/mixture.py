@@ -5,9 +5,12 @@ are unlike the data (Ghosh et al. 2020).
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .weight_sample import WeightSample
 
 _MOST_COMPONENTS, _ROWS_FOR_A_COMPONENT = 16, 200
 _MOST_ROWS, _LEAST_DRAWS, _MOST_COORDINATES = 2**14, 2**13, 32
@@ -16,7 +19,11 @@ _LEAST_VARIANCE = 0.05  # of an active coordinate's posterior mean
 
 
 class Mixture(nn.Module):
-    """Over z in the prior's standard units. It is N(0, I) until it is fitted."""
+    """Over z in the prior's standard units. It is N(0, I) until it is fitted.
+
+    `fitted_to` has the weights of the encoder whose codes it describes. Once a loop of the user's
+    has trained that encoder further, the model samples from the prior again.
+    """
 
     weights: Tensor
     means: Tensor
@@ -27,9 +34,12 @@ class Mixture(nn.Module):
         self.register_buffer("weights", torch.full((_MOST_COMPONENTS,), 1 / _MOST_COMPONENTS))
         self.register_buffer("means", torch.zeros(_MOST_COMPONENTS, latent_dim))
         self.register_buffer("factors", torch.zeros(_MOST_COMPONENTS, latent_dim, latent_dim))
-        self.factors.diagonal(0, 1, 2).fill_(
-            1
-        )  # on the meta device, `eye` takes seconds of imports
+        # On the meta device, `eye` would take seconds of imports.
+        self.factors.diagonal(0, 1, 2).fill_(1)
+        self.fitted_to: WeightSample | None = None
+
+    def is_stale(self, encoder: nn.Module) -> bool:
+        return self.fitted_to is not None and not self.fitted_to.matches(encoder)
 
     def draw(self, rows: int, generator: torch.Generator | None) -> Tensor:
         eps = self.means.new_empty(rows, self.means.shape[1]).normal_(generator=generator)
@@ -57,7 +67,7 @@ class Mixture(nn.Module):
         `total` sums a tensor on the CPU over all processes.
         """
         generator, size = torch.Generator().manual_seed(0), self.means.shape[1]
-        mu, sigma = some_rows(posteriors, size, generator)
+        mu, sigma = sample_rows(posteriors, size, generator)
         sums = total(torch.stack([mu**0, mu, mu**2]).sum(1))
         rows, variances = int(sums[0, 0]), sums[2] / sums[0] - (sums[1] / sums[0]) ** 2
         active = variances.argsort(descending=True)[:_MOST_COORDINATES]
@@ -77,7 +87,31 @@ class Mixture(nn.Module):
         self.factors[:count].copy_(torch.linalg.cholesky(whole))
 
 
-def some_rows(
+def attach_mixture(model: Any) -> None:
+    """Gives the model a mixture, which its `state_dict` holds only while it suits the encoder."""
+    model.mixture = Mixture(model.latent_dim)
+    model.register_state_dict_post_hook(_write_prior_if_stale)
+    model.register_load_state_dict_post_hook(_note_loaded_encoder)
+
+
+def current_mixture(model: Any) -> Mixture | None:
+    """What the model draws z from, or None for the prior."""
+    mixture = model.mixture
+    return None if mixture is None or mixture.is_stale(model.encoder) else mixture
+
+
+def _write_prior_if_stale(model: Any, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    if model.mixture.is_stale(model.encoder):
+        prior = Mixture(model.latent_dim).to(model.mixture.means)
+        state.update(prior.state_dict(prefix=f"{prefix}mixture."))
+
+
+def _note_loaded_encoder(model: Any, keys: Any) -> None:
+    if not any(key.endswith("mixture.means") for key in keys.missing_keys):
+        model.mixture.fitted_to = WeightSample.of(model.encoder)
+
+
+def sample_rows(
     posteriors: Iterable[tuple[Tensor, Tensor]], size: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """A uniform sample, in one pass: the finite rows with the least random keys."""

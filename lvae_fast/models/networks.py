@@ -1,8 +1,9 @@
-"""Builds a model's built-in networks, dense or convolutional, for its likelihood."""
+"""A model's built-in networks, dense or convolutional, made to suit its likelihood."""
 
 from collections.abc import Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..layers import MLP
 from ..likelihoods import Likelihood
@@ -52,3 +53,17 @@ def make_decoder(
     if not bias.is_meta and (start := likelihood.output_start()) is not None:
         bias.detach().copy_(start.view(len(bias), -1).mean(1))
     return decoder
+
+
+def call_with_classes(
+    network: MLP,
+    classes: Tensor,
+    counts: tuple[int, ...],
+    x: Tensor,
+    condition: Tensor | None = None,
+    condition_counts: Sequence[int] = (),
+) -> Tensor:
+    """Calls a network that reads the data's own classes before those of the condition."""
+    if condition is not None:
+        classes = torch.cat([classes, condition[:, None] if condition.ndim == 1 else condition], 1)
+    return network(x, classes, (*counts, *condition_counts))

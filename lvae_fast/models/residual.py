@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ..layers import Guidance
 from .alignment import Alignment
+from .weight_sample import WeightSample
 
 _LEAST_KL = 0.1  # of a coordinate that is in use, in nats
 _DOUBT = 0.1  # a class with less than this share of the likeliest one's chance counts for nothing
-_DRIFT = 0.02  # of the encoder's weights, relative to their norm, beyond which it is another one
 
 
 class Residual:
@@ -32,8 +32,9 @@ class Residual:
     @staticmethod
     def of(mu: Tensor, logvar: Tensor, guidance: Guidance, encoder: nn.Module) -> "Residual":
         head = torch.stack([guidance.slope, guidance.bias])
-        tensors = {"mu": mu, "logvar": logvar, "head": head, "encoder": _mark(encoder)}
-        return Residual({name: _array(t) for name, t in tensors.items()})
+        tensors = {"mu": mu, "logvar": logvar, "head": head}
+        arrays = {name: _array(t) for name, t in tensors.items()}
+        return Residual(arrays | {"encoder": WeightSample.of(encoder).values})
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, Tensor]) -> "Residual":
@@ -45,9 +46,7 @@ class Residual:
 
     def is_of(self, encoder: nn.Module) -> bool:
         """Whether the encoder still has the weights that gave the codes, up to rounding."""
-        now, then = _array(_mark(encoder)), self._arrays["encoder"]
-        norm = np.linalg.norm
-        return now.shape == then.shape and bool(norm(now - then) <= _DRIFT * norm(then))
+        return WeightSample(self._arrays["encoder"]).matches(encoder)
 
     def __call__(self, mu: Tensor, n_classes: Sequence[int]) -> Tensor:
         arrays = self._aligned(n_classes)
@@ -84,12 +83,6 @@ def _split(
         excess = (chances - _DOUBT * chances.max(0)).clip(min=0)
         weights.append(excess / excess.sum(0))
     return mu[:, len(slope) :], weights
-
-
-def _mark(encoder: nn.Module) -> Tensor:
-    """A few of each parameter's values."""
-    starts = [p.detach().flatten()[:64] for p in encoder.parameters()]
-    return torch.cat(starts) if starts else torch.zeros(0, device="cpu")
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ..data import Schema
 from ..likelihoods import Likelihood
-from ..likelihoods.moments import Moments
+from ..likelihoods.feature_summary import FeatureSummary
 from ..likelihoods.summary import Summary, merge
 from ..ops import checks
+from ..ops.internals import member
 from .condition import Condition
 
 
@@ -65,6 +66,12 @@ class DataStatistics(nn.Module):
         if size_factor is not None:
             self.check_size_factors(size_factor, first_row)
 
+    def check_rows(self, x: Tensor, mask: Tensor | None, size_factor: Tensor | None) -> None:
+        """As `check_values`, for a batch on the CPU. It is quick enough for every step."""
+        self.observation.check_values(x, mask, member(self, "anchor").dtype, "x", 0)
+        if size_factor is not None and size_factor.is_cpu:
+            self.check_size_factors(size_factor)
+
     def check_size_factors(self, size_factor: Tensor, first_row: int = 0) -> None:
         rule = "must be positive"
         checks.within("size_factor", size_factor, rule, math.ulp(0), first_row=first_row)
@@ -93,7 +100,7 @@ class DataStatistics(nn.Module):
         if "y" in parts and y is not None:
             found["y"] = self.condition.summarize(y, dtype, first_row)
         if size_factor is not None:
-            found["size_factor"] = Moments.of(size_factor.cpu().double().log())
+            found["size_factor"] = FeatureSummary.of(size_factor.cpu().double().log())
         return {part: summary for part, summary in found.items() if summary is not None}
 
     def apply_statistics(self, summaries: Mapping[str, Any]) -> None:

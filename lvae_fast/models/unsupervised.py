@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from ..likelihoods import LikelihoodChoice
 from ..ops import checks, mlp, reconstruction_loss, warp
 from .batch import Batch, as_latents
-from .core import ModelOutput, Sizes
+from .core import Sizes
 from .defaults import build_for_data
+from .output import ModelOutput
 from .vae import VAE
 
 # What one unit of each pose coordinate does: shifts in half widths, log scale, radians.
@@ -95,7 +96,9 @@ class UnsupervisedGuidedVAE(VAE):
         image = mlp(content, [self.basis], [self.mean], ["identity"]).unflatten(1, self.planes)
         return image if isinstance(z, Tensor) else image.detach()
 
-    def guide(self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor) -> ModelOutput:
+    def add_guidance(
+        self, out: ModelOutput, batch: Batch, y: Any, beta: float | Tensor
+    ) -> ModelOutput:
         light = warp(self.template(out.z), self.pose(out.z)) + self.background
         x = self.observation.encoder_input(batch.target)
         error = reconstruction_loss(light.flatten(1), x, "squared_error", mask=batch.target.mask)
@@ -105,8 +108,8 @@ class UnsupervisedGuidedVAE(VAE):
         guidance = self.weight * error + _ORTHOGONALITY * overlap
         return ModelOutput(out.loss + guidance, *out[1:7], guidance)
 
-    def heads(self) -> list[nn.Parameter]:
-        return [*super().heads(), self.mean, self.background]
+    def high_rate_parameters(self) -> list[nn.Parameter]:
+        return [*super().high_rate_parameters(), self.mean, self.background]
 
     def config(self) -> dict[str, Any]:
         config = super().config()

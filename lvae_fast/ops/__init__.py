@@ -1,7 +1,7 @@
 """The fused ops: argument checks, and the calls of their kernels."""
 
 from .categorical_loss import categorical_loss
-from .class_moments import class_moments
+from .class_sums import class_sums
 from .guidance_loss import guidance_loss
 from .mlp import head_logits, mlp
 from .native import build_info
@@ -12,7 +12,7 @@ from .warp import warp
 __all__ = [
     "build_info",
     "categorical_loss",
-    "class_moments",
+    "class_sums",
     "guidance_loss",
     "head_logits",
     "mlp",

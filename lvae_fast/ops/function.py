@@ -29,7 +29,8 @@ class KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        plan, values = ctx.plan, ctx.saved_tensors + grads
+        plan, saved = ctx.plan, ctx.saved_tensors
+        values = saved + grads
         # A pass that is itself differentiated, traced or batched has no key, and no kernel.
         key = None if is_grad_enabled() or dispatch_modes() or in_transform() else signature(values)
         backward = plan.backward.get(key)
@@ -37,7 +38,7 @@ class KernelFunction(torch.autograd.Function):
             if all(grad is None for grad in grads):
                 return (None,) * (1 + len(plan.needs))
             # A hook on saved tensors may hand back something else than the kernel left.
-            if key is None or _shapes_and_dtypes(ctx.saved_tensors) != plan.saved_as:
+            if key is None or _shapes_and_dtypes(saved) != plan.saved_as:
                 return None, *reference_backward(plan.op, plan.split(values)[0], grads, plan.needs)
             backward = remember(plan.backward, key, planned(plan.backward_launch, values))
         return native.call(values[0], backward, values)

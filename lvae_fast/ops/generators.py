@@ -18,11 +18,11 @@ class Generators:
     """A generator for the CPU, and one for `device`.
 
     Our own code draws from `cpu`. Dropout, a DataLoader and the user's Python can only draw from
-    torch's global generators, so they run inside `lent`.
+    torch's global generators, so they run inside `as_global`.
     """
 
     def __init__(self, seed: int, device: torch.device = _CPU) -> None:
-        self.cpu, self.is_lent = torch.Generator(_CPU), False
+        self.cpu, self.is_global = torch.Generator(_CPU), False
         self.reset(seed, device)
 
     def reset(self, seed: int, device: torch.device) -> None:
@@ -30,7 +30,7 @@ class Generators:
         self._seed, self._device, self._own = seed, device, {_CPU: self.cpu}
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def as_global(self) -> Iterator[None]:
         """Torch's global generators take this state, and get their own back afterwards.
 
         One thread at a time may be inside, whichever generators it lends.
@@ -40,11 +40,11 @@ class Generators:
         with restored_afterwards(self._device):
             for device, generator in self._own.items():
                 _set_global_state(device, generator.get_state())
-            self.is_lent = True
+            self.is_global = True
             try:
                 yield
             finally:
-                self.is_lent = False
+                self.is_global = False
                 for device, generator in self._own.items():
                     generator.set_state(_global_state(device))
 

@@ -28,7 +28,7 @@ from .internals import constant_when_traced, dispatch_modes, in_forward_ad, in_t
 from .native import signature
 from .op import Call, Floats, Ints, Op, Tensors
 from .plans import remember
-from .recording import record, recorded_launches
+from .recording import is_recording, record
 from .sizes import holds_at_every_size
 
 MAX_AXES = 7  # the kernels' limit, less one for samples
@@ -50,8 +50,8 @@ def can_read(tensor: Tensor) -> bool:
 def route(op: Op, tensors: tuple[Any, ...], ints: Ints, floats: Floats) -> Sequence[Tensor]:
     """The op's outputs, by the first way in the table above that applies."""
     is_compiled = is_compiling()
-    launches = None if is_compiled else recorded_launches()
-    is_traced = is_compiled or launches is not None or dispatch_modes()
+    is_recorded = not is_compiled and is_recording()
+    is_traced = is_compiled or is_recorded or dispatch_modes()
     is_transformed = in_transform() or in_forward_ad()
     key = None
     if not (is_traced or is_transformed or is_jit_tracing()):
@@ -66,8 +66,8 @@ def route(op: Op, tensors: tuple[Any, ...], ints: Ints, floats: Floats) -> Seque
     if first.ndim > MAX_AXES or not (first.is_cpu or native.is_gpu(first)):
         return op.reference(args)
     save = is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
-    if launches is not None:
-        return record(launches, op, call, save) if op.can_record(args) else op.reference(args)
+    if is_recorded:
+        return record(op, call, save) if op.can_record(args) else op.reference(args)
     is_plain = key is not None and key[0] is not None
     if (
         is_transformed

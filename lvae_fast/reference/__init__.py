@@ -4,7 +4,7 @@ They leave the checking of arguments to the ops.
 """
 
 from .categorical_loss import categorical_loss
-from .class_moments import class_moments
+from .class_sums import class_sums
 from .confine import confine
 from .guidance_loss import GuidanceOutput, guidance_loss
 from .mlp import head_logits, mlp
@@ -17,7 +17,7 @@ from .warp import warp
 __all__ = [
     "GuidanceOutput",
     "categorical_loss",
-    "class_moments",
+    "class_sums",
     "confine",
     "guidance_loss",
     "head_logits",

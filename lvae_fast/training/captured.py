@@ -15,7 +15,7 @@ from .objective import Objective
 from .optimizer import Optimizer
 from .snapshots import Snapshots
 from .step import Path, ReplayedStep
-from .tables import Tables
+from .tables import StepTables
 
 
 class CapturedStep(ReplayedStep):
@@ -29,7 +29,7 @@ class CapturedStep(ReplayedStep):
         objective: Objective,
         optimizer: Optimizer,
         data: Data,
-        tables: Tables,
+        tables: StepTables,
         reason: str,
         is_static: bool,
     ) -> None:

@@ -10,7 +10,7 @@ import torch
 from ..models import files
 from ..models.core import Autoencoder
 from .optimizer import Optimizer
-from .progress import Progress
+from .run_state import RunState
 from .world import World
 
 _LOADER = f"{files.TRAINING}loader/generator"
@@ -40,9 +40,9 @@ class Checkpoint:
         self._frozen_at_start = self._frozen()
         world.on_first(self._check_writable)
 
-    def write(self, progress: Progress) -> None:
+    def write(self, run: RunState) -> None:
         """No process returns before the file is there."""
-        self.world.on_first(lambda: self._write(progress))
+        self.world.on_first(lambda: self._write(run))
 
     def resume(
         self,
@@ -50,7 +50,7 @@ class Checkpoint:
         betas: Sequence[float],
         is_default_beta: bool,
         seed: int | None,
-    ) -> Progress | None:
+    ) -> RunState | None:
         """Restores the model and the optimizer if the file exists, or raises and changes neither.
 
         The file must be of a run with these settings and betas, and with this seed if one is given.
@@ -71,8 +71,8 @@ class Checkpoint:
             )
         moments = files.group(tensors, files.MOMENTS)
         with files.blamed_on(self.path):
-            progress = Progress(**description["progress"], best=files.group(tensors, files.BEST))
-            difference = self._difference(description, progress, seed)
+            run = RunState(**description["progress"], best=files.group(tensors, files.BEST))
+            difference = self._difference(description, run, seed)
             if _LOADER in tensors:
                 torch.Generator().set_state(tensors[_LOADER])
         if difference:
@@ -81,10 +81,10 @@ class Checkpoint:
                 "path, or delete it to start again"
             )
         # Format 1 had one count for all parameters.
-        counts = description.get("counts", dict.fromkeys(moments, progress.step))
+        counts = description.get("counts", dict.fromkeys(moments, run.step))
         state = self.optimizer.checked(moments, counts, f"checkpoint {self.path}")
-        if progress.best:
-            files.check_shapes(self.model, progress.best, self.path)
+        if run.best:
+            files.check_shapes(self.model, run.best, self.path)
         files.restore(self.model, tensors, self.path)
         self.optimizer.state = state
         if self.generator is not None and _LOADER in tensors:
@@ -93,29 +93,29 @@ class Checkpoint:
         if description.get("frozen_at_start") == self._frozen_at_start:
             for name, parameter in self.model.named_parameters():
                 parameter.requires_grad_(name not in description["frozen"])
-        return progress
+        return run
 
-    def _difference(self, saved: dict[str, Any], progress: Progress, seed: int | None) -> str:
+    def _difference(self, saved: dict[str, Any], run: RunState, seed: int | None) -> str:
         """The first thing in which the saved run differs from this one, or "" if there is none."""
         # The model may be as it was at the run's start, or as a callback left it.
-        records = [saved["settings"], saved, {"seed": progress.seed}]
+        records = [saved["settings"], saved, {"seed": run.seed}]
         for name, value in (self._settings | ({} if seed is None else {"seed": seed})).items():
             known = [record[name] for record in records if name in record]  # format 1 lacks some
             if known and value not in known:
                 return f"{name} was {known[0]!s:.200} and not {value!s:.200}"
         if self._is_default_beta and saved.get("is_default_beta"):
             return ""
-        betas = saved.get("betas", progress.history["beta"])
+        betas = saved.get("betas", run.history["beta"])
         for epoch, (before, now) in enumerate(zip(betas, self._betas, strict=False)):
             if before != now:
                 return f"beta in epoch {epoch} was {before} and not {now}"
         return ""
 
-    def _write(self, progress: Progress) -> None:
+    def _write(self, run: RunState) -> None:
         tensors = {
             **self.model.state_dict(),
             **files.prefixed(self.optimizer.state.moments, files.MOMENTS),
-            **files.prefixed(progress.best, files.BEST),
+            **files.prefixed(run.best, files.BEST),
         }
         if self.generator is not None:
             tensors[_LOADER] = self.generator.get_state()
@@ -124,7 +124,7 @@ class Checkpoint:
             "settings": {k: v for k, v in self._settings.items() if k != _OLD_CHECKSUM},
             "betas": self._betas,
             "is_default_beta": self._is_default_beta,
-            "progress": {name: value for name, value in vars(progress).items() if name != "best"},
+            "progress": {name: value for name, value in vars(run).items() if name != "best"},
             "counts": self.optimizer.state.counts,
             "frozen_at_start": self._frozen_at_start,
             "frozen": self._frozen(),

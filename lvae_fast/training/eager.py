@@ -11,7 +11,7 @@ from ..ops import native
 from .objective import Objective
 from .optimizer import Optimizer
 from .step import Path, Step
-from .tables import Tables
+from .tables import StepTables
 
 
 class EagerStep(Step):
@@ -22,7 +22,7 @@ class EagerStep(Step):
         super().__init__(objective, optimizer)
         self.module, self.path, self.weight = module, Path("eager", reason), 1.0
         like = objective.model.anchor
-        self.device, self.tables = like.device, Tables(like, 1, 0, len(self.updates))
+        self.device, self.tables = like.device, StepTables(like, 1, 0, len(self.updates))
         # On the CPU the same seeds are drawn later, in their turn among dropout's draws.
         self.seed = self.tables.seeds[0] if native.is_gpu(like) else None
         self.schedule = self.tables.schedule[0]

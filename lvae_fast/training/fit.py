@@ -10,13 +10,14 @@ from ..models.files import PathLike
 from ..models.modes import mode
 from ..ops import checks
 from ..ops.generators import fresh_seed
-from . import survey
 from .checkpoint import Checkpoint
 from .epochs import Callback, Epochs, Observers
 from .history import History
-from .intake import Intake, undone_unless_trained
 from .paths import Setup
-from .progress import Progress
+from .rollback import undone_unless_trained
+from .run_state import RunState
+from .sources import batches_for
+from .training_data import TrainingData
 from .world import World
 
 
@@ -92,52 +93,50 @@ def fit(
         raise ValueError("patience needs validation data")
 
     world = World(model.anchor.device)
-    run = Progress(world.first(fresh_seed() if seed is None else seed))
-    saver = resumed = None
+    run = RunState(world.first(fresh_seed() if seed is None else seed))
+    run_file = resumed = None
     if checkpoint is not None:
         generator = next(iter(own_generators(x)), None)
-        saver = Checkpoint(checkpoint, setup.optimizer, generator, world)
+        run_file = Checkpoint(checkpoint, setup.optimizer, generator, world)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(mode(model, training=True))
         stack.enter_context(undone_unless_trained(model))
 
-        move = fast and (world.size == 1 or not model.own_networks)
+        move = fast and (world.size == 1 or not model.user_networks)
         given = x, y, mask, size_factor
-        intake = Intake(model, given, validation, batch_size, world, move, saver is not None)
-        data, held_out, found = intake.training, intake.held_out, intake.survey
-        if saver is not None:
+        data = TrainingData(model, given, validation, batch_size, world, move, run_file is not None)
+        if run_file is not None:
             settings = {
-                **intake.settings(),
+                **data.settings(),
                 "lr": lr,
                 "decay": float(decay),
                 "free_bits": setup.objective.free_bits,
                 "use of patience": patience is not None,
             }
-            resumed = saver.resume(
+            resumed = run_file.resume(
                 settings, betas, is_default_beta, None if seed is None else run.seed
             )
         if resumed is None:
-            found.set_statistics()
+            data.scan.set_statistics()
         run = resumed or run
-        loop = Epochs(setup.shared_by(world), data, run, (epochs * found.steps, lr, decay))
+        steps = epochs * data.scan.steps
+        loop = Epochs(setup.shared_by(world), data.training, run, (steps, lr, decay))
         stack.callback(loop.keep_finite)
 
         bar = None
         if progress and world.rank == 0:
             from tqdm.auto import tqdm
 
-            bar = stack.enter_context(
-                tqdm(total=epochs * found.steps, initial=run.step, unit="step")
-            )
+            bar = stack.enter_context(tqdm(total=steps, initial=run.step, unit="step"))
 
-        loop.train(betas, Observers(held_out, patience, saver, callback), bar)
+        loop.train(betas, Observers(data.held_out, patience, run_file, callback), bar)
 
         if patience and run.best:
             model.load_state_dict(run.best)
         if run.epoch:
-            with loop.evaluating():
-                survey.finish(model, data)
+            with loop.evaluating(), torch.no_grad(), mode(model, training=False):
+                model.finish_training(lambda: batches_for(model, data.training), world.total)
     model.eval()
     history, counts = History(run.history), loop.runner.counts
     history.path = max(counts, key=counts.__getitem__, default=None)

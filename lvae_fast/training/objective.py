@@ -35,7 +35,7 @@ class Objective(NamedTuple):
     def generator(self) -> torch.Generator | None:
         """Where the noise's seeds come from now. None stands for torch's global generator."""
         own = self.generators
-        return None if own is None or own.is_lent else own.cpu
+        return None if own is None or own.is_global else own.cpu
 
     def __call__(
         self,

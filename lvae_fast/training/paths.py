@@ -13,14 +13,14 @@ from ..ops.program import Unrecordable
 from ..ops.router import MAX_AXES
 from .captured import CapturedStep
 from .eager import EagerStep
-from .fingerprint import Fingerprint
+from .guards import Guards
 from .inspection import OUR_MODULES, Inspection
 from .objective import Objective
 from .optimizer import Optimizer
 from .recorded import RecordedStep
 from .seeds import may_draw
 from .step import ReplayedStep
-from .tables import Tables
+from .tables import StepTables
 from .world import World
 
 _RECORDABLE: set[Any] = OUR_MODULES - {ReparameterizeKL}
@@ -59,16 +59,16 @@ class Setup(NamedTuple):
         model = self.objective.model
         if world.size == 1 or self.module is not model:
             return self
-        paths = Paths(self)
-        if any(world.gather(paths.not_recorded or paths.only_eager)):
+        factory = StepFactory(self)
+        if any(world.gather(factory.not_recorded or factory.only_eager)):
             return self._replace(module=DistributedDataParallel(model))
         world.copy_model(model)
         self.optimizer.world = world
         return self
 
 
-class Paths:
-    """Makes steps for the model as it is now. They hold good while `fingerprint` matches.
+class StepFactory:
+    """Makes steps for the model as it is now. They stay valid while its `guards` hold.
 
     `only_eager` is why no step can be recorded or captured, whatever its data, or None.
     """
@@ -85,7 +85,7 @@ class Paths:
         self.only_eager = self._against_both()
         if self.not_recorded and not self.only_eager:
             self.only_eager = self._against_capturing(self.not_recorded)
-        self._take_fingerprint()
+        self._set_guards()
 
     def eager(self, reason: str) -> EagerStep:
         return EagerStep(self.setup.objective, self.setup.optimizer, self.setup.module, reason)
@@ -97,7 +97,7 @@ class Paths:
             return self.eager(self.only_eager)
         if not native.is_plain(like, *data.columns()) or data.x.ndim > MAX_AXES:
             return self.eager("the kernels cannot read the data where it is")
-        tables = Tables(like, steps, batch_size, len(self.setup.optimizer.updates))
+        tables = StepTables(like, steps, batch_size, len(self.setup.optimizer.updates))
         arguments = self.setup.objective, self.setup.optimizer, data, tables
         if not (reason := self.not_recorded):
             try:
@@ -112,15 +112,15 @@ class Paths:
             cause = str(error).partition("\n")[0]
             return self.eager(f"{reason}, and capturing it failed: {cause}")
         finally:
-            self._take_fingerprint()  # the model's Python has run
+            self._set_guards()  # the model's Python has run
 
     def may_draw(self) -> bool:
         """Whether the model may use torch's global generator, though it is given a seed."""
         return any(map(may_draw, self._modules)) or self._has_hooks()
 
-    def _take_fingerprint(self) -> None:
+    def _set_guards(self) -> None:
         names = self._inspection.names if self._inspection else []
-        self.fingerprint = Fingerprint(self._modules, self._tensors, names)
+        self.guards = Guards(self._modules, self._tensors, names)
 
     def _against_both(self) -> str | None:
         if not self.setup.fast:
@@ -137,8 +137,8 @@ class Paths:
 
     def _against_recording(self) -> str | None:
         model = self.model
-        if model.own_networks:
-            return f"the model has your own {' and '.join(model.own_networks)}"
+        if model.user_networks:
+            return f"the model has your own {' and '.join(model.user_networks)}"
         if model.convolutions:
             return "convolutions have no kernel of lvae_fast's"
         for module in self._modules:

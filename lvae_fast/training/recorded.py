@@ -14,7 +14,7 @@ from .objective import Objective
 from .optimizer import Optimizer
 from .recorder import Recorder
 from .step import Path, ReplayedStep
-from .tables import Tables
+from .tables import StepTables
 
 
 class RecordedStep(ReplayedStep):
@@ -23,7 +23,7 @@ class RecordedStep(ReplayedStep):
     path = Path("recorded", "the model has only lvae_fast's own layers")
 
     def __init__(
-        self, objective: Objective, optimizer: Optimizer, data: Data, tables: Tables
+        self, objective: Objective, optimizer: Optimizer, data: Data, tables: StepTables
     ) -> None:
         # The program stands in for autocast with products of reduced precision.
         super().__init__(objective._replace(autocast=None), optimizer, data, tables)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..data import Data, Fingerprint, Inputs, Stream
-from ..data.inputs import Check
-from ..data.inputs import Chunk as Piece
+from ..data.inputs import Check, Chunk
 from ..data.loaders import seeded
 from ..models.core import Autoencoder
 from ..ops.batches import shuffled
@@ -20,18 +19,19 @@ from .world import World
 # Every pass outside training has this seed, so that it sees the same rows in every run and process.
 _FIXED_SEED = 0
 _COMPARED_BATCHES = 8  # to tell whether the processes' loaders are the same
+_MOST_ROWS = 2**15  # that the built-in networks get at once outside training
 _ALL = slice(None)
 
 
-class Chunk(NamedTuple):
+class StepGroup(NamedTuple):
     """Consecutive steps. Each batch comes with its number of rows over all processes' mean."""
 
     steps: int
     batches: Iterable[tuple[Data, float]]
-    rows: list[Tensor]  # for `Shuffled`: `[steps, batch]`, and then any odd last batch
+    rows: list[Tensor]  # for `ShuffledRows`: `[steps, batch]`, and then any odd last batch
 
 
-class Shuffled:
+class ShuffledRows:
     """Every process can read all rows, and takes its share of each shuffled batch."""
 
     def __init__(self, inputs: Inputs, batch_size: int, world: World, lone_row: bool) -> None:
@@ -58,15 +58,15 @@ class Shuffled:
         return tables if selection is None else [selection[table] for table in tables]
 
     def read(self, rows: Tensor) -> Data:
-        with self._generators.lent() if self._generators else contextlib.nullcontext():
+        with self._generators.as_global() if self._generators else contextlib.nullcontext():
             return self.inputs.read(rows)
 
-    def pieces(self, check: Check | None = None, size: int | None = None) -> Iterator[Piece]:
+    def chunks(self, check: Check | None = None, size: int | None = None) -> Iterator[Chunk]:
         """This process's share of the rows, in order. The arguments are as for `Inputs.chunks`."""
-        pieces = self.inputs.chunks(size, check, self.world.share(self.inputs.rows))
-        return seeded(lambda: pieces, _FIXED_SEED) if self.inputs.may_vary else pieces
+        chunks = self.inputs.chunks(size, check, self.world.share(self.inputs.rows))
+        return seeded(lambda: chunks, _FIXED_SEED) if self.inputs.may_vary else chunks
 
-    def chunks(self, epoch: int, key: int, steps: int) -> Iterator[Chunk]:
+    def step_groups(self, epoch: int, key: int, steps: int) -> Iterator[StepGroup]:
         n, size = self.inputs.rows, self.batch_size
         if self._generators:  # a Dataset may draw random changes to its rows
             self._generators = Generators(key - 1 - self.world.rank)
@@ -77,7 +77,7 @@ class Shuffled:
             whole = count if order.shape[0] == count * size else count - 1
             rows = [order[: whole * size].view(whole, size)] if whole else []
             rows += [order[None, whole * size :]] if whole < count else []
-            yield Chunk(count, self._batches(rows), rows)
+            yield StepGroup(count, self._batches(rows), rows)
 
     def _batches(self, tables: list[Tensor]) -> Iterator[tuple[Data, float]]:
         for rows in itertools.chain(*tables):
@@ -85,10 +85,10 @@ class Shuffled:
             yield self.read(rows[mine]), share
 
 
-class Loaded:
+class LoaderBatches:
     """A DataLoader's batches. Processes split each of them only if they all get the same ones.
 
-    `count` is the number of batches in the last whole pass of `pieces`.
+    `count` is the number of batches in the last whole pass of `chunks`.
     """
 
     def __init__(self, inputs: Stream, world: World, trains: bool) -> None:
@@ -96,7 +96,7 @@ class Loaded:
         self.batch_size = inputs.loader.batch_size
         self.is_shared = world.size > 1 and inputs.sharder is None and self._all_agree(trains)
 
-    def pieces(self, check: Check | None = None, size: int | None = None) -> Iterator[Piece]:
+    def chunks(self, check: Check | None = None, size: int | None = None) -> Iterator[Chunk]:
         """Each row goes to one process, once."""
         own_rows, count = self.inputs.rows_without_padding(), 0
         with self.inputs.generators_kept(_FIXED_SEED):
@@ -108,10 +108,12 @@ class Loaded:
                 yield from batch.chunks(size or batch.rows, check, mine)
         self.count = count
 
-    def chunks(self, epoch: int, key: int, steps: int) -> Iterator[Chunk]:
+    def step_groups(self, epoch: int, key: int, steps: int) -> Iterator[StepGroup]:
         batches = self._batches(self._start(epoch, key))
         while (first := next(batches, None)) is not None:
-            yield Chunk(steps, itertools.chain([first], itertools.islice(batches, steps - 1)), [])
+            yield StepGroup(
+                steps, itertools.chain([first], itertools.islice(batches, steps - 1)), []
+            )
 
     def _start(self, epoch: int, seed: int) -> Iterator[Inputs]:
         self.inputs.set_epoch(epoch)
@@ -141,7 +143,7 @@ class Loaded:
     def _all_agree(self, trains: bool) -> bool:
         """Whether the first batches are the same everywhere, from the seeds that they will have."""
         found, stream = Fingerprint(), self.inputs
-        # The survey reports bad data, and does so in every process.
+        # The scan reports bad data, and does so in every process.
         with (
             contextlib.suppress(TypeError, ValueError),
             stream.generators_kept(None if trains else _FIXED_SEED),
@@ -151,4 +153,16 @@ class Loaded:
         return all(digests == found.digests() for digests in self.world.gather(found.digests()))
 
 
-Source = Shuffled | Loaded
+Source = ShuffledRows | LoaderBatches
+
+
+def batches_for(model: Autoencoder, source: Source) -> Iterator[Data]:
+    """This process's rows on the model's device, for a pass outside training.
+
+    Networks other than MLPs get no more rows at once than in training, which is known to fit.
+    """
+    size = None
+    if isinstance(source, ShuffledRows):
+        most = min(source.inputs.chunk_size(), _MOST_ROWS)
+        size = most if model.has_only_mlps else source.batch_size
+    return (data.to(model.anchor.device) for data, _ in source.chunks(size=size))

@@ -5,18 +5,18 @@ from torch import Tensor
 
 from ..data import Data
 from ..ops import graphs
-from .sources import Shuffled
+from .sources import ShuffledRows
 
 _BYTES = 2**24  # that it may take, unless one batch is larger
 
 
 class Staging:
-    """Holds the converted rows of one chunk of steps, on the device of `like`.
+    """Holds the converted rows of one group of steps, on the device of `like`.
 
-    `steps` is the most that a chunk may have, which may be fewer than were asked for.
+    `steps` is the most that a group may have, which may be fewer than were asked for.
     """
 
-    def __init__(self, source: Shuffled, like: Tensor, steps: int) -> None:
+    def __init__(self, source: ShuffledRows, like: Tensor, steps: int) -> None:
         self.source, size = source, max(source.batch_counts())
         # Capturing a step rehearses it on the first rows, so they must be real ones.
         first = source.read(torch.arange(size, device="cpu"))

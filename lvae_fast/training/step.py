@@ -13,7 +13,7 @@ from ..ops.program import Link
 from .objective import Objective
 from .optimizer import Optimizer
 from .shared_gradients import SharedGradients
-from .tables import Tables
+from .tables import StepTables
 
 
 class Path(NamedTuple):
@@ -70,7 +70,7 @@ class ReplayedStep(Step):
     """
 
     def __init__(
-        self, objective: Objective, optimizer: Optimizer, data: Data, tables: Tables
+        self, objective: Objective, optimizer: Optimizer, data: Data, tables: StepTables
     ) -> None:
         super().__init__(objective, optimizer)
         self.data, self.tables = data, tables

@@ -11,7 +11,7 @@ from ..reference.common import precision
 from ..reference.noise import redraw_seeds
 
 
-class Tables:
+class StepTables:
     """Adam's schedules, the noise's seeds and the batches' rows; and one beta for all the steps.
 
     They share a block of memory, so that a GPU gets them in one copy. The rows start as 0, 1, 2...

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..data import Data
-from ..ops import checks
-from .batchwise import Batchwise
+from ..ops import checks, native
+from ..ops.router import can_read
 from .paths import Setup
 from .step import Path
+from .step_cache import StepCache
 
 
 class TrainStep:
@@ -45,7 +46,7 @@ class TrainStep:
         lr = setup.objective.model.training_defaults.lr if lr is None else lr
         self.lr, self._count = checks.finite("lr", lr, 0), 0
         self._model, self._optimizer = setup.objective.model, setup.optimizer
-        self._steps = Batchwise(setup)
+        self._steps = StepCache(setup)
 
     @property
     def path(self) -> Path | None:
@@ -77,6 +78,8 @@ class TrainStep:
         steps.refresh()
         if not (self._model.schema.is_plain and steps.has_seen(batch)):
             batch = self._checked(batch)
+        if can_read(batch.x) and not native.is_gpu(batch.x):
+            self._model.check_rows(batch.x, batch.mask, batch.size_factor)
         metrics = steps.run(batch, beta, (lr,))
         self._count += 1
         return dict(zip(self._model.metric_names, metrics.unbind(), strict=True))

@@ -16,7 +16,7 @@ from zoo import assert_same_weights
 
 import lvae_fast as lv
 from lvae_fast.data import fields, inputs
-from lvae_fast.models import calls
+from lvae_fast.models import method_call
 from lvae_fast.training import staging
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR")
@@ -28,8 +28,8 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(fields, "_SMALL", 0)
     monkeypatch.setattr(staging, "_BYTES", 1400)
     monkeypatch.setattr(inputs, "_CHUNK", 16 * 30)
-    monkeypatch.setattr(calls, "_ELEMENTS", 1)
-    monkeypatch.setattr(calls, "_LEAST_ROWS", 30)
+    monkeypatch.setattr(method_call, "_ELEMENTS", 1)
+    monkeypatch.setattr(method_call, "_LEAST_ROWS", 30)
 
 
 def trained(x, y=None, device="cpu", **options):
@@ -228,7 +228,7 @@ def test_large_data_is_never_converted_whole(monkeypatch, tmp_path, kind):
     monkeypatch.setattr(fields, "_SMALL", 2**16)
     monkeypatch.setattr(staging, "_BYTES", 2**18)
     monkeypatch.setattr(inputs, "_CHUNK", 2**15)
-    monkeypatch.setattr(calls, "_ELEMENTS", 2**15)
+    monkeypatch.setattr(method_call, "_ELEMENTS", 2**15)
     x = np.random.default_rng(0).poisson(0.05, (12_000, 100))
     held = {
         "sparse": lambda: sparse.csr_array(x),

@@ -13,7 +13,7 @@ import lvae_fast as lv
 from lvae_fast import plots
 from lvae_fast.data import Images, Numbers, Schema
 from lvae_fast.data.results import joined
-from lvae_fast.models import calls
+from lvae_fast.models import method_call
 
 RANDOM = np.random.default_rng(0)
 COUNTS = RANDOM.poisson(1, (20, 3))
@@ -106,8 +106,8 @@ def test_images_of_another_scale_or_layout_are_refused(x, message):
 
 
 def test_every_method_gives_a_frame_with_its_names_and_index(monkeypatch, tmp_path):
-    monkeypatch.setattr(calls, "_ELEMENTS", 1)
-    monkeypatch.setattr(calls, "_LEAST_ROWS", 7)
+    monkeypatch.setattr(method_call, "_ELEMENTS", 1)
+    monkeypatch.setattr(method_call, "_LEAST_ROWS", 7)
     index = pd.Index([f"p{i}" for i in range(20)])
     x = pd.DataFrame(RANDOM.normal(size=(20, 2)), index, ["b", "a"]).astype({"a": "f4"})
     y = pd.Series(["no", "yes"] * 10, index, name="ill")

@@ -207,7 +207,7 @@ def test_a_network_edited_with_plain_layers_loads_as_it_is(path, edit):
     (model := edited(edit)).save(path)
     lv.load(path).save(path)
     assert_same_function(loaded := lv.load(path), model)
-    assert repr(loaded) == repr(model) and not loaded.own_networks
+    assert repr(loaded) == repr(model) and not loaded.user_networks
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_the_methods_give_the_datas_shape(specimen):
         assert rows.shape == x.shape and rows.isfinite().all()
     if model.likelihood != "squared_error":
         assert model.log_likelihood(x, *c, samples=3, **options).isfinite().sum() == ROWS
-    if not model.own_networks:
+    if not model.user_networks:
         assert model(x[:0], None if specimen.y is None else specimen.y[:0]).nll == 0
 
 
@@ -216,9 +216,9 @@ def test_class_means_follow_a_loop_of_ones_own():
     mu[:, 0] = model.class_means[0, 0]
     for value in (False, 0, -1):
         torch.testing.assert_close(model.edit(x, 0, value), model.decode(mu))
-    before = model.moments.clone()
+    before = model.state_dict()["moments"].clone()
     model.eval()(x + 1, y)
-    assert torch.equal(model.moments, before)
+    assert torch.equal(model.state_dict()["moments"], before)
 
 
 X = torch.zeros(4, 3)

@@ -11,7 +11,8 @@ from scipy.stats import ks_2samp
 
 import lvae_fast as lv
 from lvae_fast import plots
-from lvae_fast.models.mixture import Mixture
+from lvae_fast.data import Table
+from lvae_fast.models.mixture import Mixture, current_mixture
 
 
 @pytest.fixture(scope="module")
@@ -172,3 +173,48 @@ def test_a_guided_edit_changes_the_attribute_and_keeps_the_rest():
     edited = model.edit(x[~y], "flag", True)
     assert (edited["mark"] == "on").mean() > 0.9
     assert (edited["kind"] == x[~y]["kind"]).mean() > 0.9
+
+
+def test_a_mixture_serves_only_the_encoder_that_it_was_fitted_to(tmp_path):
+    x, _ = customers(600)
+    model = lv.VAE.for_data(x, hidden=32)
+    lv.fit(model, x, epochs=10, progress=False)
+
+    def draws(model):
+        return model.sample(50, generator=torch.Generator().manual_seed(0))
+
+    def reloaded():
+        model.save(tmp_path / "model.safetensors")
+        return lv.load(tmp_path / "model.safetensors")
+
+    def train_on(model):
+        step = lv.TrainStep(model.train(), lr=1e-2)
+        for _ in range(20):
+            step(x[:64])
+
+    loaded = reloaded()
+    assert current_mixture(model) is model.mixture and draws(loaded).equals(draws(model))
+    assert loaded.mixture.means.any()
+    train_on(model), train_on(loaded)
+    assert current_mixture(model) is None and current_mixture(loaded) is None
+    assert not reloaded().mixture.means.any()
+    lv.fit(model, x, epochs=1, lr=0, progress=False)
+    assert current_mixture(model) is model.mixture and reloaded().mixture.means.any()
+
+
+def test_a_wide_table_is_converted_in_few_large_parts(monkeypatch):
+    x = pd.DataFrame(np.random.default_rng(0).random((700, 4)))
+    model, sizes = lv.VAE.for_data(x), []
+    expected = model.encode(x)[0]
+    monkeypatch.setattr("lvae_fast.models.method_call._ELEMENTS", 1)  # chunks of 64 rows
+    monkeypatch.setattr(Table, "least_rows", 300)
+    for name in ("encode", "decode"):
+        original = getattr(Table, name)
+
+        def counted(*arguments, original=original):
+            sizes.append(len(result := original(*arguments)))
+            return result
+
+        monkeypatch.setattr(Table, name, counted)
+    torch.testing.assert_close(model.encode(x)[0], expected)
+    assert len(model.sample(700)) == 700 and sizes == [320, 320, 60] * 2

@@ -24,8 +24,8 @@ foreach(isa portable avx2 avx512)
   endif()
 endforeach()
 
-add_executable(pace pace.cpp)
-sanitize(pace address)
+add_executable(thread_tuner thread_tuner.cpp)
+sanitize(thread_tuner address)
 
 set_source_files_properties(${CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 foreach(kind address thread)

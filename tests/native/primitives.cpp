@@ -59,7 +59,8 @@ void check_functions() {
     };
   };
   check<T>("exp", 1.5, -range - 20, range - 0.01, false, 0, OF(lv::exp(x)), OF(std::exp(x)));
-  check<T>("exp_normal", 1.5, 3 - range, range - 1, false, 0, OF(exp_normal(x)), OF(std::exp(x)));
+  check<T>("exp_unchecked", 1.5, 3 - range, range - 1, false, 0, OF(exp_unchecked(x)),
+           OF(std::exp(x)));
   check<T>("log", 1.5, 2 - range, range - 1, true, 0, OF(lv::log(x)), OF(std::log(x)));
   check<T>("log near 1", 1.5, 0.5, 2, false, 0, OF(lv::log(x)), OF(std::log(x)));
   check<T>("log_ratio", 3, -50, 50, true, 0, OF(log_ratio(T(1) + x, x).value), OF(std::log1p(x)));

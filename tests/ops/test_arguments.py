@@ -58,7 +58,7 @@ def launches():
         standardize(z.detach(), *features, z > 0.5)
         near, penalty, _ = confine(z, z[:, 1:], 0.5, reach=0.5, sharpness=1.0, most=2.0)
         (soft_floor(near[0], features[0]).sum() + near.sum() + penalty).backward()
-        lv.ops.class_moments(torch.rand(6, 4), torch.ones(6, 2), torch.zeros(2, 3, 3), [2, 3])
+        lv.ops.class_sums(torch.rand(6, 4), torch.ones(6, 2), torch.zeros(2, 3, 3), [2, 3])
     x, out = torch.rand(4, 3), torch.empty(4, 3)
     others = [
         adam_launch([update(), update((7,))], schedule()),

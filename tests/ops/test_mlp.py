@@ -191,7 +191,7 @@ def test_a_head_never_sees_a_masked_coordinate(device):
 def test_heads_that_are_left_to_cublas(home, monkeypatch):
     monkeypatch.setattr(native, "is_gpu", lambda tensor: True)
     monkeypatch.setattr(MLP_MODULE, "_cached_most_rows", lambda *_: 0)
-    monkeypatch.setattr(MLP_MODULE._HEADS, "known", {})
+    monkeypatch.setattr(MLP_MODULE._HEADS, "plans", {})
     mask = torch.rand(4, 6, device=home) < 0.6
     inputs = [torch.randn(9, 6, device=home), *heads(4, [6, 5, 2], device=home)]
     assert_agrees(lambda ops, z, *p: ops.head_logits(z, *halves(p), mask=mask), inputs)

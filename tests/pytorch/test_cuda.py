@@ -16,7 +16,7 @@ from stand_ins import GPUS, Graph, pretend_gpu, pretend_streams
 from zoo import assert_paths_agree, make
 
 import lvae_fast as lv
-from lvae_fast.training import chunks
+from lvae_fast.training import runner
 
 every_case = pytest.mark.parametrize("name", CASES)
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -27,7 +27,7 @@ def device_named(name, monkeypatch):
         return torch.device(name)
     pretend_streams(monkeypatch)
     # It has one generator for seeds and dropout, so all paths must take turns alike.
-    monkeypatch.setattr(chunks, "_SHORT", 1)
+    monkeypatch.setattr(runner, "_MOST_OTHERS", 1)
     return pretend_gpu(monkeypatch)
 
 

@@ -108,7 +108,7 @@ def test_a_models_small_ops_compile_as_kernels(kernels_at_every_size):
     )
     assert_close(ours, eager)
     names = {op.name().removeprefix("lvae_fast::") for op in graphs[0]}
-    assert names >= {"standardize", "soft_floor", "confine", "class_moments"}
+    assert names >= {"standardize", "soft_floor", "confine", "class_sums"}
 
 
 def test_inductor(home, kernels_at_every_size):

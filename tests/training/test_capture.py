@@ -16,7 +16,7 @@ from zoo import BUILT_IN, ZOO, assert_paths_agree, assert_same_weights, make
 import lvae_fast as lv
 from lvae_fast.ops import graphs
 from lvae_fast.ops.op import Op
-from lvae_fast.training import captured, chunks, recorder
+from lvae_fast.training import captured, recorder, runner
 from lvae_fast.training.inspection import Inspection
 
 SCALE, TABLE = 0.5, [1.0]
@@ -29,7 +29,7 @@ KINDS = pytest.mark.parametrize(
 def same_draws(gpu, monkeypatch):
     """The stand-in has one generator for seeds and dropout, so all paths must take turns alike."""
     if gpu.type == "cpu":
-        monkeypatch.setattr(chunks, "_SHORT", 1)
+        monkeypatch.setattr(runner, "_MOST_OTHERS", 1)
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in BUILT_IN])
@@ -47,11 +47,11 @@ def test_a_step_that_cannot_be_recorded(gpu, monkeypatch, name):
 def test_ops_that_have_a_kernel_only_in_a_recording(monkeypatch, name):
     """As on a GPU, every call must take the reference, during the rehearsal too."""
     monkeypatch.delitem(recorder._POINTWISE, "mul")
-    for module in ("mlp", "warp", "class_moments", "guidance_loss"):
+    for module in ("mlp", "warp", "class_sums", "guidance_loss"):
         for op in vars(importlib.import_module(f"lvae_fast.ops.{module}")).values():
             if isinstance(op, Op):
                 monkeypatch.setattr(op, "has_kernel", lambda _: False)
-                monkeypatch.setattr(op, "known", {})
+                monkeypatch.setattr(op, "plans", {})
     seen, dispatch = set(), captured._RefuseHostWork.__torch_dispatch__
     monkeypatch.setattr(
         captured._RefuseHostWork,

@@ -108,7 +108,7 @@ def test_guidance_on_tables(likelihood, beta, labels):
         )
     seen = y.where(torch.rand(y.shape) < 0.2, torch.nan) if labels == "missing" else y
     model = lv.GuidedVAE(20, 10, counts, likelihood=likelihood)
-    lv.fit(model, x[:7000], seen[:7000], epochs=20, beta=beta, progress=False)
+    lv.fit(model, x[:7000], seen[:7000], epochs=30, beta=beta, progress=False)
 
     x, y = x[7000:], y[7000:]
     for attribute in lv.evaluate(model, x, y).attributes:

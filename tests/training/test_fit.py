@@ -14,7 +14,7 @@ from zoo import ROWS, assert_same_weights, make
 import lvae_fast as lv
 from lvae_fast.data import inputs
 from lvae_fast.ops import graphs
-from lvae_fast.training import chunks, intake, sources, tables
+from lvae_fast.training import runner, sources, tables, training_data
 from lvae_fast.training.schedules import learning_rates
 
 SOME = ["GuidedVAE of classes", "CVAE of columns", "convolutional UnsupervisedGuidedVAE"]
@@ -210,11 +210,11 @@ def test_the_last_good_weights_are_the_same_when_a_gpu_runs_ahead(anywhere, monk
         return run_chunk(chunk, *arguments)
 
     specimen, before_chunks = make("VAE of Poisson counts"), []
-    original, run_chunk = learning_rates, chunks.ChunkRunner.run
+    original, run_chunk = learning_rates, runner.StepRunner.run
     specimen.model.to(anywhere).set_statistics(specimen.x)
-    monkeypatch.setattr(chunks, "_LONG", 2)
+    monkeypatch.setattr(runner, "_MOST_RECORDED", 2)
     monkeypatch.setattr("lvae_fast.training.epochs.learning_rates", schedule)
-    monkeypatch.setattr(chunks.ChunkRunner, "run", run)
+    monkeypatch.setattr(runner.StepRunner, "run", run)
     failed = bad_step + 1
     with pytest.raises(FloatingPointError, match=f"at step {failed}, in epoch {failed // 4}"):
         specimen.fit(epochs=4)
@@ -233,7 +233,7 @@ def test_a_gpu_gets_the_next_chunk_before_the_last_is_read(gpu, monkeypatch, opt
         return lambda: events.append("r") or result()
 
     specimen, events, original = make("VAE"), [], graphs.download
-    monkeypatch.setattr(chunks, "_LONG", 2)
+    monkeypatch.setattr(runner, "_MOST_RECORDED", 2)
     monkeypatch.setattr(graphs, "download", download)
     specimen.model.to(gpu)
     assert len(specimen.fit(epochs=2, **options)["loss"]) == 2 and "".join(events) == expected
@@ -247,7 +247,7 @@ def test_data_goes_to_the_gpu_if_there_is_room(gpu, monkeypatch, name, room, is_
     model, x, *_ = make(name)
     model.to("meta" if gpu.type == "cpu" else gpu)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (room * x.nbytes, 2**40))
-    held = intake.held(model, model.schema.open(x), move=True)
+    held = training_data.cached(model, model.schema.open(x), move=True)
     assert (held.tensors().x.device == model.anchor.device) == is_moved
 
 
@@ -259,7 +259,7 @@ def test_data_that_stays_on_the_host_gives_the_same_weights(gpu, monkeypatch):
         return specimen.model
 
     expected = run()
-    monkeypatch.setattr(sources.Shuffled, "tensors_on", lambda *_: None)
+    monkeypatch.setattr(sources.ShuffledRows, "tensors_on", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**40))
     assert_same_weights(run(), expected)
 
@@ -270,14 +270,14 @@ def test_a_run_frees_its_memory_without_the_garbage_collector(home, monkeypatch,
         original(self, *arguments)
         held.append(weakref.ref(self))
 
-    specimen, held, original = make(name), [], tables.Tables.__init__
-    monkeypatch.setattr(tables.Tables, "__init__", init)
+    specimen, held, original = make(name), [], tables.StepTables.__init__
+    monkeypatch.setattr(tables.StepTables, "__init__", init)
     request.addfinalizer(gc.enable)
     gc.disable()
     specimen.model.to(home)
     specimen.fit()
     lv.TrainStep(specimen.model)(specimen.x, specimen.y)
-    assert (held or specimen.model.own_networks) and not any(ref() for ref in held)
+    assert (held or specimen.model.user_networks) and not any(ref() for ref in held)
 
 
 @pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=needs_gpu)])

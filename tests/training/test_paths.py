@@ -125,7 +125,7 @@ def test_what_a_recording_cannot_express_runs_eagerly(change, reason):
 )
 def test_a_recorded_pointwise_result_has_torchs_shape_and_dtype(function):
     a, b = torch.rand(3, 4), torch.rand(4)
-    with recorder.Recorder():
+    with recorder.Recorder([]):
         found = function(a, b)
     expected = function(a, b)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)

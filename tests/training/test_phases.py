@@ -67,7 +67,7 @@ def test_only_small_kernels_are_left_outside_the_two_phases(cpu, steps, likeliho
     kind = lv.GuidedVAE if attributes else lv.CVAE
     lv.fit(kind(64, 16, attributes or 2, 128, likelihood), x, y, epochs=1, progress=False)
     outside = {names[0] for names in steps[0]} - {"rows", "columns"}
-    scalars = {"pointwise", "sum", "soft_floor", "class_moments", "adam"}
+    scalars = {"pointwise", "sum", "soft_floor", "class_sums", "adam"}
     # The guidance's are what is left of its two kernels: adding up the units, and a scaling.
     assert outside <= scalars | {"guidance_loss_forward", "guidance_loss_backward"}
     (rows,) = (names for names in steps[0] if names[0] == "rows")

@@ -27,7 +27,7 @@ def test_torchs_generator_neither_matters_nor_moves(anywhere, name):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_model_never_borrows_torchs_generator(monkeypatch, name, fast):
     """So other threads may draw from it, or seed it, at any time."""
-    monkeypatch.setattr(generators.Generators, "lent", None)
+    monkeypatch.setattr(generators.Generators, "as_global", None)
     specimen, state = make(name), torch.get_rng_state()
     specimen.fit(epochs=1, fast=fast)
     assert torch.equal(torch.get_rng_state(), state)

@@ -13,7 +13,7 @@ from zoo import BUILT_IN, ROWS, ZOO, assert_same_weights, make
 
 import lvae_fast as lv
 from lvae_fast.ops import checks
-from lvae_fast.training import batchwise, paths
+from lvae_fast.training import paths, step_cache
 
 
 def prepared(name, device="cpu", dtype=torch.float64):
@@ -31,8 +31,8 @@ def batch_of(specimen, rows=slice(16), device="cpu"):
 @pytest.fixture
 def made(monkeypatch):
     """The batch size of each step that has been recorded or captured."""
-    sizes, original = [], paths.Paths.step
-    monkeypatch.setattr(paths.Paths, "step", lambda *a: sizes.append(a[2]) or original(*a))
+    sizes, original = [], paths.StepFactory.step
+    monkeypatch.setattr(paths.StepFactory, "step", lambda *a: sizes.append(a[2]) or original(*a))
     return sizes
 
 
@@ -194,10 +194,10 @@ def test_batches_of_ever_new_sizes_are_not_all_recorded(made):
     for size in range(1, ROWS):
         step(specimen.x[:size]), step(specimen.x[:1])
     assert len(made) < 12 and made.count(1) == 1, "the size in constant use is kept"
-    assert len(step._steps._steps) == batchwise._MOST_STEPS
+    assert len(step._steps._steps) == step_cache._MOST_STEPS
     step(specimen.x)
     assert step.path.kind == "eager" and "too often" in step.path.reason
-    for _ in range(batchwise._PRICE):
+    for _ in range(step_cache._PRICE):
         step(specimen.x)
     assert step.path.kind == "recorded"
 
@@ -383,3 +383,29 @@ def test_missing_statistics_are_pointed_out_once():
     with pytest.warns(UserWarning, match="set_statistics") as caught:
         step(x), step(x[:3])
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "argument", "value", "message"),
+    [
+        ("gaussian", "x", torch.nan, "x has nan in row 2, column 1"),
+        ("bernoulli", "x", 255, "x has 255 in row 2, column 1"),
+        ("poisson", "x", -1, "x has -1 in row 2, column 1"),
+        ("poisson", "size_factor", 0, "size_factor has 0 in row 2"),
+        ("gaussian", "y", torch.inf, "has inf in row 2, column 1"),
+    ],
+)
+def test_a_bad_value_on_the_cpu_is_refused_before_it_spoils_the_weights(
+    likelihood, argument, value, message
+):
+    model = lv.CVAE(3, 2, hidden=4, likelihood=likelihood, condition_dim=2)
+    batch = {"x": torch.rand(5, 3), "y": torch.rand(5, 2)}
+    batch |= {"size_factor": torch.ones(5)} if likelihood == "poisson" else {}
+    model.set_statistics(**batch)
+    step = lv.TrainStep(model)
+    step(**batch)
+    before = copy.deepcopy(model.state_dict())
+    batch[argument][(2, 1)[: batch[argument].ndim]] = value
+    with pytest.raises(ValueError, match=message):
+        step(**batch)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "cuda/step/jobs.h"
+#include "footprint.h"
 #include "program.h"
 
 namespace lv::step {
@@ -79,30 +80,19 @@ struct Array {
   }
 };
 
-// The bytes that a job reads or writes: `width` of them in each of `rows` rows.
-struct Access {
-  std::uintptr_t start;
-  Index rows, pitch, width;
-  // Whether row r of the job touches only row r of these.
-  bool by_row = false;
+// What a job reads or writes, and which of its columns touch which bytes.
+struct Access : Footprint {
   // If not 0, each `unit_columns` columns of the job touch only the next `unit` bytes of a row.
   Index unit = 0, unit_columns = 1;
-
-  std::uintptr_t end() const { return start + (rows - 1) * pitch + width; }
 
   // Any element of the job may touch any of the array.
   static Access anywhere(const Array& array) {
     const Array a = array.collapsed();
     const Index last = a.column_offsets ? a.last_offset : (a.columns - 1) * a.step;
-    return {reinterpret_cast<std::uintptr_t>(a.data), a.rows, a.pitch * a.item(),
-            (last + 1) * a.item()};
+    return {{reinterpret_cast<std::uintptr_t>(a.data), a.rows, a.pitch * a.item(),
+             (last + 1) * a.item()}};
   }
-  static Access of(const Tensor& tensor) {
-    Index last = 0;
-    for (int d = 0; d < tensor.ndim; ++d) last += (tensor.size[d] - 1) * tensor.stride[d];
-    return {reinterpret_cast<std::uintptr_t>(tensor.data), 1, 0,
-            (last + 1) * item_size(tensor.dtype)};
-  }
+  static Access of(const Tensor& tensor) { return {Footprint::of(tensor)}; }
   // Each row of the job touches only its own row of the array.
   static Access rows_of(const Array& array) {
     Access access = anywhere(array);
@@ -119,20 +109,6 @@ struct Access {
   }
   static Access elements_of(const Array& array) { return groups_of(array, 1, 1); }
 };
-
-inline bool overlap(const Access& a, const Access& b) {
-  if (a.end() <= b.start || b.end() <= a.start) return false;
-  if (a.pitch != b.pitch || a.pitch == 0) return true;
-  // They may still be different columns of one matrix.
-  const Index shift = (Index(b.start - a.start) % a.pitch + a.pitch) % a.pitch;
-  return shift < a.width || shift + b.width > a.pitch;
-}
-
-// Whether every byte that both touch is touched by the same row of both jobs.
-inline bool share_rows(const Access& a, const Access& b) {
-  const auto both = std::max(a.start + a.width, b.start + b.width) - std::min(a.start, b.start);
-  return a.by_row && b.by_row && a.pitch == b.pitch && Index(both) <= a.pitch;
-}
 
 // Whether every byte that both touch is touched by the same column tile of both jobs.
 inline bool share_columns(const Access& a, Index a_tile_columns, const Access& b,

@@ -69,7 +69,6 @@ class Key {
 
 class CallMemory : public Memory {
  public:
-  bool is_for_step() const override { return false; }
   void* allocate(Index bytes) override {
     const Index offset = round_up(workspace_bytes, 256);
     workspace_bytes = offset + bytes;

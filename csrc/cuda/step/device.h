@@ -19,7 +19,6 @@ class Memory {
  public:
   virtual ~Memory() = default;
 
-  virtual bool is_for_step() const = 0;
   virtual void* allocate(Index bytes) = 0;
   // Sets memory to zero once, before the first step.
   virtual void clear(void* data, Index bytes) = 0;

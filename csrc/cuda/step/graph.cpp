@@ -35,8 +35,7 @@ Array Graph::buffer(Index rows, Index columns, bool dense) const {
 }
 
 void Graph::clear(const Array& part) {
-  if (!memory.is_for_step() && part.columns > 0)
-    add(map_node(part.rows, part.columns, {{part, 0}}));
+  if (!scope.is_step && part.columns > 0) add(map_node(part.rows, part.columns, {{part, 0}}));
 }
 
 Array Graph::constants(const std::vector<double>& row) const {
@@ -172,7 +171,7 @@ void Graph::map(Index rows, Index columns, std::vector<Store> stores) {
     const DType type = store.target.dtype;
     // Maps hand values on to each other without rounding them, so a half must be a call's result.
     const bool is_half = type == DType::bf16 || type == DType::f16;
-    if (is_half ? memory.is_for_step()
+    if (is_half ? scope.is_step
                 : type != DType::f32 && type != DType::f64 && type != DType::boolean) {
       throw Unsupported("the step computes a tensor that is not float32, float64 or bool");
     }

@@ -14,6 +14,7 @@ struct Domain {
 
 // What the planner must know of a step, or of a single call, besides its kernels.
 struct Scope {
+  bool is_step = false;      // or else a single call, whose memory is of another kind (device.h)
   DType dtype = DType::f32;  // of all arithmetic
   Index batch = 0;
   bool allow_tf32 = false;

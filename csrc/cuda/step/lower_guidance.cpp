@@ -63,7 +63,7 @@ void Lowering::lower(const GuidanceLossForward& p) {
   const Array guesses = adversary.output(),
               d_guesses = graph_.buffer(rows, padded(guesses.columns));
   // A single call leaves the gradients in `saved`. A step waits for the backward kernel's factors.
-  const bool fills_saved = p.saved && !graph_.memory.is_for_step();
+  const bool fills_saved = p.saved && !graph_.scope.is_step;
   GuidancePass pass{adversary, d_guesses.column_range(0, guesses.columns),
                     fills_saved ? graph_.array(part_of(p.saved, GuidanceLayout(p).excited, p.z))
                                 : graph_.buffer(rows, latent),
@@ -155,12 +155,12 @@ void Lowering::lower(const GuidanceLossBackward& p) {
              {{grad_z, plus_product(reversed, excited, graph_.load(pass.d_z))}});
 }
 
-void Lowering::lower(const ClassMoments& p) {
+void Lowering::lower(const ClassSums& p) {
   // A column for each class of each guided coordinate.
   const Coordinates guided(p.counts);
   std::vector<int> coordinates, attributes;
   std::vector<double> counts, classes;
-  for (Index k = 0; k < p.moments.size[1]; ++k) {
+  for (Index k = 0; k < p.sums.size[1]; ++k) {
     for (int c = 0; c < guided.size(); ++c) {
       coordinates.push_back(c), attributes.push_back(guided.attribute[c]);
       counts.push_back(guided.count[c]), classes.push_back(k);
@@ -177,7 +177,7 @@ void Lowering::lower(const ClassMoments& p) {
              {{terms.column_range(0, columns), where(counted, mu, 0)},
               {terms.column_range(columns, columns), counted}});
   graph_.sum(terms.with_shape(1, terms.columns, 0, 1), rows, terms.pitch, sums);
-  const Value before = graph_.load(graph_.flat(p.moments));
+  const Value before = graph_.load(graph_.flat(p.sums));
   graph_.map(1, sums.columns,
              {{graph_.flat(p.out), plus_product(graph_.load(sums), before, p.decay)}});
 }

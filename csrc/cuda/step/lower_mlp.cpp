@@ -111,7 +111,7 @@ Array first_layer_input(Graph& graph, const MlpInput& in) {
 NetworkPass& Lowering::add_forward_pass(const MlpInput& in, const Array& out, const Tensor& saved) {
   NetworkPass::Options options;
   options.has_input_for_each_group = bool(in.mask), options.out = out;
-  if (!graph_.memory.is_for_step()) options.saved = saved;
+  if (!graph_.scope.is_step) options.saved = saved;
   const NetworkPass pass(graph_, parameters_, in.network, first_layer_input(graph_, in), options);
   networks_.erase(key_of(in));
   return networks_.emplace(key_of(in), pass).first->second;
@@ -120,7 +120,7 @@ NetworkPass& Lowering::add_forward_pass(const MlpInput& in, const Array& out, co
 void Lowering::lower(const MlpForward& p) {
   const Groups outputs = outputs_of(graph_, p.in);
   const Array out = graph_.array(p.out);
-  if (out.dtype != graph_.dtype && graph_.memory.is_for_step())
+  if (out.dtype != graph_.dtype && graph_.scope.is_step)
     throw Unsupported("a network's input has another dtype than the model");
   if (!is_aligned(p.saved)) throw Unsupported("saved is not aligned to 16 bytes");
   const bool is_direct = out.dtype == graph_.dtype && !outputs.has_padding();
@@ -129,7 +129,7 @@ void Lowering::lower(const MlpForward& p) {
 }
 
 void Lowering::lower(const MlpBackward& p) {
-  if (!graph_.memory.is_for_step()) {
+  if (!graph_.scope.is_step) {
     // A single call computes again whatever it needs of the forward pass and `saved` lacks. That is
     // all of it if a hook has moved `saved` to where products cannot read it.
     add_forward_pass(p.in, {}, is_aligned(p.saved) ? p.saved : Tensor{});

@@ -42,7 +42,7 @@ void Lowering::lower_step(const Step& step) {
             }
             if (const Tensor& shared = step.shared_gradients) {
               const Access all = Access::of(shared);
-              graph_.add({JobKind::layer, Product{{}, {}, shared}, 1, 1, {all}, {all}});
+              graph_.add({JobKind::layer, AllReduce{}, 1, 1, {all}, {all}});
             }
           }
           lower(arguments);

@@ -35,7 +35,7 @@ class Lowering {
   // lower_guidance.cpp
   void lower(const GuidanceLossForward&);
   void lower(const GuidanceLossBackward&);
-  void lower(const ClassMoments&);
+  void lower(const ClassSums&);
   void add_gradients(GuidancePass& pass, const Array& d_inhibition, const Tensors& grads,
                      const Array& excited_scale, const Array& inhibited_scale);
   // lower_models.cpp

@@ -11,6 +11,9 @@ struct Map {
   std::vector<Store> stores;
 };
 
+// The sum of the shared gradients over the processes.
+struct AllReduce {};
+
 struct Tiling {
   Index rows = 0, columns = 0;
 };
@@ -18,7 +21,7 @@ struct Tiling {
 // Lowering fills in the job's memory and formula; its thread layout follows from the tiling.
 struct Node {
   using Work = std::variant<Map, SumJob, PackJob, LayerJob, GradientJob, UpdateJob,
-                            CategoricalLossJob, GuidanceLossJob, WarpJob, Product>;
+                            CategoricalLossJob, GuidanceLossJob, WarpJob, Product, AllReduce>;
 
   JobKind kind;
   Work work;
@@ -28,6 +31,9 @@ struct Node {
   Index parts = 1;        // of the batch, over each of which a gradient has tiles of its own
   Tiling tiling = {};     // a size that lowering leaves at 0 is chosen in tiling.cpp
   bool flexible = false;  // whether it may take the tiling of a track that it joins
+
+  // Whether it is left to torch, which runs it between two of our launches.
+  bool is_torchs() const { return as<Product>() || as<AllReduce>(); }
 
   template <class Job>
   Job* as() {

@@ -91,7 +91,7 @@ bool Parameters::is_persistent(const Tensor& source) const {
     return other.persistent && meets(other.source);
   };
   const Tensors &state = graph_.scope.state, &parameters = graph_.scope.parameters;
-  return graph_.memory.is_for_step() && source.is_contiguous() && source.dtype == graph_.dtype &&
+  return graph_.scope.is_step && source.is_contiguous() && source.dtype == graph_.dtype &&
          !graph_.is_written(access) && std::none_of(state.begin(), state.end(), meets) &&
          std::none_of(parameters.begin(), parameters.end(), is_other_parameter) &&
          std::none_of(packed_.begin(), packed_.end(), has_copies);

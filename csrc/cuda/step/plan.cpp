@@ -113,9 +113,13 @@ class Planner {
     for (const auto& [level, tracks] : levels) {
       std::map<Variant, std::vector<const Track*>> kernels;
       for (const Track* track : tracks) {
-        if (const Product* product = nodes_[track->nodes[0]].as<Product>()) {
+        const Node& first = nodes_[track->nodes[0]];
+        if (const Product* product = first.as<Product>()) {
           launches.emplace_back().product = *product;
-          launches.back().jobs = {product->left ? "cublas" : "all_reduce"};
+          launches.back().jobs = {"cublas"};
+        } else if (first.as<AllReduce>()) {
+          launches.emplace_back().is_all_reduce = true;
+          launches.back().jobs = {"all_reduce"};
         } else {
           kernels[track->variant].push_back(track);
         }
@@ -146,7 +150,7 @@ class Planner {
       for (Job& job : jobs) {
         job.header.offset = (jobs.data() + jobs.size() - &job) * sizeof(JobHeader) + bodies.size();
         for (const Index address : job.addresses) {
-          if (graph_.memory.is_for_step()) break;
+          if (graph_.scope.is_step) break;
           places.push_back((jobs.size() * sizeof(JobHeader) + bodies.size() + address) /
                            sizeof(void*));
         }
@@ -243,8 +247,8 @@ class Planner {
           using Work = std::decay_t<decltype(work)>;
           if constexpr (std::is_same_v<Work, Map>) {
             encode_maps(job, tile);
-          } else if constexpr (!std::is_same_v<Work, Product>) {
-            if (!has_fields<Work> && !graph_.memory.is_for_step())
+          } else if constexpr (!std::is_same_v<Work, Product> && !std::is_same_v<Work, AllReduce>) {
+            if (!has_fields<Work> && !graph_.scope.is_step)
               throw Unsupported("the kernel runs only within a step");
             job.needs = lay_out(work, node, tile, graph_), job.add(&work);
           }

@@ -22,6 +22,7 @@ DType dtype_of(const Step& step) {
 
 Scope scope_of(const Step& step) {
   Scope scope;
+  scope.is_step = true;
   scope.dtype = dtype_of(step), scope.allow_tf32 = step.allow_tf32;
   scope.parameters = step.update().parameters, scope.state = step.state;
   scope.inputs = step.inputs, scope.table_rows = step.rows;
@@ -38,7 +39,7 @@ class CudaProgram : public Program {
     Graph graph(scope_of(step), device_, memory);
     Lowering(graph).lower_step(step);
     preamble_ = plan(graph, graph.preamble), launches_ = plan(graph, graph.nodes);
-    const auto is_kernel = [](const PlannedLaunch& launch) { return !launch.product; };
+    const auto is_kernel = std::mem_fn(&PlannedLaunch::is_kernel);
     if (std::count_if(launches_.begin(), launches_.end(), is_kernel) < 2)
       launches_.push_back(plan(graph, {})[0]);
 
@@ -67,12 +68,14 @@ class CudaProgram : public Program {
     for (Index step = 0; step < steps; ++step) {
       std::size_t products = 0;
       for (const PlannedLaunch& launch : launches_) {
-        if (!launch.product) {
+        if (launch.is_kernel()) {
           start(launch, place, follows_own_kernel);
+        } else if (launch.is_all_reduce) {
+          callbacks.all_reduce();
         } else {
-          launch.product->left ? callbacks.multiply(products++) : callbacks.all_reduce();
+          callbacks.multiply(products++);
         }
-        follows_own_kernel = !launch.product;
+        follows_own_kernel = launch.is_kernel();
       }
     }
   }
@@ -80,7 +83,7 @@ class CudaProgram : public Program {
   std::vector<Product> products() const override {
     std::vector<Product> found;
     for (const PlannedLaunch& launch : launches_) {
-      if (launch.product && launch.product->left) found.push_back(*launch.product);
+      if (launch.product) found.push_back(*launch.product);
     }
     return found;
   }

@@ -20,7 +20,6 @@ class StepMemory : public Memory {
  public:
   explicit StepMemory(const Place& place) : place_(place) {}
 
-  bool is_for_step() const override { return true; }
   void* allocate(Index bytes) override;
   void clear(void* data, Index bytes) override;
 

@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kMostNodes = 160;
 
 bool is_layer(const Node& node) { return node.as<LayerJob>(); }
-bool is_job(const Node& node) { return !node.as<Product>(); }
+bool is_job(const Node& node) { return !node.is_torchs(); }
 
 Track track_of(const Node& node, const Tiling& tiling, int level) {
   return {{},
@@ -105,13 +105,13 @@ class Scheduler {
     std::set<std::size_t> tracks;
     std::set<Variant> variants = {Variant::either, own.variant};
     std::size_t size = 1;
-    bool is_local = !node.as<Product>() && own.groups * own.parts == 1;
+    bool is_local = !node.is_torchs() && own.groups * own.parts == 1;
     for (const std::size_t n : latest) {
       const Node& earlier = nodes_[n];
       const Track& track = tracks_[track_[n]];
       if (tracks.insert(track_[n]).second)
         size += track.nodes.size(), variants.insert(track.variant);
-      is_local = is_local && !earlier.as<Product>() && track.groups * track.parts == 1 &&
+      is_local = is_local && !earlier.is_torchs() && track.groups * track.parts == 1 &&
                  track.row_tiles == own.row_tiles && track.column_tiles == own.column_tiles;
       for_each_hazard(earlier, node, [&](const Access& a, const Access& b) {
         is_local =

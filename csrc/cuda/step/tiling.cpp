@@ -100,7 +100,7 @@ bool is_for_cublas(const Graph& graph, Index rows, Index depth, Index columns) {
   const int on_fast_tf32 = graph.scope.allow_tf32 ? kCublasBitsForTf32 : kCublasBitsForThreeTerms;
   const int least_bits =
       graph.device.has_tensor_cores && graph.device.has_fast_tf32 ? on_fast_tf32 : kCublasBits;
-  return graph.memory.is_for_step() && rows * depth * columns >= Index(1) << least_bits;
+  return graph.scope.is_step && rows * depth * columns >= Index(1) << least_bits;
 }
 
 Index most_rows_in_call(const Device& device, Index groups, const std::vector<Index>& widths,
@@ -163,10 +163,10 @@ GradientPlan gradient_plan(const Graph& graph, Index batch, Index outputs) {
 void choose_tilings(const Graph& graph, std::vector<Node>& nodes) {
   const Device& device = graph.device;
   const bool is_one_block =
-      !graph.memory.is_for_step() && std::all_of(nodes.begin(), nodes.end(), suits_one_block);
+      !graph.scope.is_step && std::all_of(nodes.begin(), nodes.end(), suits_one_block);
   for (Node& node : nodes) {
     const UpdateJob* const update = node.as<UpdateJob>();
-    if (is_one_block || node.as<Product>()) {
+    if (is_one_block || node.is_torchs()) {
       node.tiling = {node.rows, node.columns};
     } else if (node.as<PackJob>()) {
       node.tiling = tiling_of_size(node, 4 * kThreads);

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 @dataclasses.dataclass
-class Progress:
+class RunState:
     seed: int
     epoch: int = 0  # how many are done
     step: int = 0

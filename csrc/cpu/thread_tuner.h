@@ -9,11 +9,11 @@
 
 namespace lv {
 
-class Pace {
+class ThreadTuner {
  public:
   // For the next step.
   int threads(int limit) {
-    if (limit != limit_) *this = Pace(), limit_ = limit;
+    if (limit != limit_) *this = ThreadTuner(), limit_ = limit;
     return limit >> (halvings_ + (trying_ ? direction_ : 0));
   }
 

@@ -1,5 +1,5 @@
-// Pace on made-up machines, with no clock.
-#include "cpu/pace.h"
+// ThreadTuner on made-up machines, with no clock.
+#include "cpu/thread_tuner.h"
 
 #include <cstdio>
 
@@ -10,13 +10,13 @@ int failures = 0;
 // seconds(threads, step) describes a machine. The run may lose `allowed` to the best choice.
 template <class Seconds>
 void check(const char* name, int limit, double allowed, Seconds seconds) {
-  lv::Pace pace;
+  lv::ThreadTuner tuner;
   double spent = 0, ideal = 0;
   bool in_range = true;
   for (int step = 0; step < 20000; ++step) {
-    const int threads = pace.threads(limit);
+    const int threads = tuner.threads(limit);
     in_range &= 1 <= threads && threads <= limit;
-    pace.record(seconds(threads, step));
+    tuner.record(seconds(threads, step));
     double best = seconds(1, step);
     for (int n = limit; n > 1; n /= 2) best = std::min(best, seconds(n, step));
     spent += seconds(threads, step), ideal += best;

@@ -5,12 +5,12 @@
 
 namespace lv {
 
-void launch(const ClassMoments& p, int) {
+void launch(const ClassSums& p, int) {
   using V = Vec<double>;
-  const Index classes = p.moments.size[1], guided = p.moments.size[2], attributes = p.counts.size();
+  const Index classes = p.sums.size[1], guided = p.sums.size[2], attributes = p.counts.size();
   double* const out = p.out.as<double>();
-  read(View(p.moments), 0, p.moments.numel(), out);
-  for (Index i = 0; i < p.moments.numel(); ++i) out[i] *= p.decay;
+  read(View(p.sums), 0, p.sums.numel(), out);
+  for (Index i = 0; i < p.sums.numel(); ++i) out[i] *= p.decay;
 
   const Rows<double> mu(View(p.mu), p.mu.size[1]), y(View(p.y), attributes);
   auto* const values = static_cast<double*>(workspace(8 * (guided + attributes) * kBlock));

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.backends import cudnn
 
 from ..ops import internals, native
 
@@ -32,6 +31,7 @@ def _comparable(value: Any) -> Any:
 
 
 def _settings(on_gpu: bool) -> tuple[Any, ...]:
+    cudnn: Any = torch.backends.cudnn
     return (
         native.any_autocast(),
         internals.any_global_hook(),
@@ -41,8 +41,8 @@ def _settings(on_gpu: bool) -> tuple[Any, ...]:
     )
 
 
-class Fingerprint:
-    """All that a recorded or captured step takes to be fixed. Checking it takes microseconds.
+class Guards:
+    """All that a recorded or captured step takes to be fixed. Checking takes microseconds.
 
     Args:
         modules, tensors: all the model's modules, and its parameters and buffers.
@@ -58,9 +58,8 @@ class Fingerprint:
         tensors = tuple(t for t in tensors if native.is_plain(t))
         self._modules, self._names = modules, names
         tables = [table for module in self._modules for table in internals.tables_of(module)]
-        tables += [
-            h for t in tensors for n in internals.TENSOR_HOOKS if (h := getattr(t, n)) is not None
-        ]
+        hooks = [getattr(t, name) for t in tensors for name in internals.TENSOR_HOOKS]
+        tables += [table for table in hooks if table is not None]
         self._empty, self._tables = [t for t in tables if not t], [t for t in tables if t]
         self._copies = [{k: _comparable(v) for k, v in table.items()} for table in self._tables]
         # The aliases keep the memory, so that a tensor that has moved cannot get its address again.
@@ -68,7 +67,7 @@ class Fingerprint:
         self._on_gpu = any(map(native.is_gpu, tensors))
         self._values = self._read()
 
-    def matches(self) -> bool:
+    def hold(self) -> bool:
         try:
             return (
                 self._copies == self._tables

@@ -1,26 +1,19 @@
-"""The passes over a whole data set: before training, for validation, and after training."""
+"""The pass over a data set before training."""
 
 import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Iterator
 
-import torch
-
-from ..data import Data, Fingerprint, Stream
+from ..data import Fingerprint, Stream
 from ..data.inputs import Chunk
 from ..likelihoods.summary import Summary, merge
 from ..models.core import Autoencoder
-from ..models.modes import mode
 from ..ops.checks import BadValue
-from .objective import Objective
-from .sources import Shuffled, Source
-
-_MOST_ROWS = 2**15  # that the built-in networks get at once
+from .sources import ShuffledRows, Source
 
 
-class Survey:
+class DataScan:
     """Checks every value of a source, and gathers the statistics that the model still lacks.
 
     Attributes:
@@ -38,13 +31,13 @@ class Survey:
         start: dict[str, str] = {}
         fingerprint, error = Fingerprint(), None
         try:
-            for piece in source.pieces(lambda data: model.check_values(*data)):
-                data, first_row = piece
+            for chunk in source.chunks(lambda data: model.check_values(*data)):
+                data, first_row = chunk
                 found = merge(found, model.summarize(*data, first_row=first_row, parts=wanted))
                 if fingerprinted:
-                    _add(fingerprint, piece, source)
+                    _add(fingerprint, chunk, source)
                     start = start or fingerprint.digests()
-                if fingerprinted and not self.rows and isinstance(source, Shuffled):
+                if fingerprinted and not self.rows and isinstance(source, ShuffledRows):
                     first = data.x[:64].detach().float().nan_to_num()
                     self.checksum = zlib.crc32(first.cpu().numpy().tobytes())
                 self.rows += len(data.x)
@@ -66,21 +59,21 @@ class Survey:
         self.model.apply_statistics(self.summaries)
 
 
-def _add(fingerprint: Fingerprint, piece: Chunk, source: Source) -> None:
-    fingerprint.add(piece.data, None if isinstance(source.inputs, Stream) else piece.first_row)
+def _add(fingerprint: Fingerprint, chunk: Chunk, source: Source) -> None:
+    fingerprint.add(chunk.data, None if isinstance(source.inputs, Stream) else chunk.first_row)
 
 
 def _repeatable(source: Source, found: Fingerprint, start: dict[str, str]) -> dict[str, str]:
     """All processes' digests; "random" for data that differs at each reading, whatever the seed.
 
-    `start` has the digests of this process's first piece.
+    `start` has the digests of this process's first chunk.
     """
 
-    def read_again(pieces: int | None) -> Fingerprint:
+    def read_again(chunks: int | None) -> Fingerprint:
         again = Fingerprint()
-        with contextlib.closing(source.pieces()) as all_pieces:  # type: ignore[type-var]
-            for piece in itertools.islice(all_pieces, pieces):
-                _add(again, piece, source)
+        with contextlib.closing(source.chunks()) as all_chunks:  # type: ignore[type-var]
+            for chunk in itertools.islice(all_chunks, chunks):
+                _add(again, chunk, source)
         return again
 
     def total(own: Fingerprint) -> dict[str, str]:
@@ -90,32 +83,3 @@ def _repeatable(source: Source, found: Fingerprint, start: dict[str, str]) -> di
     if not source.inputs.may_vary or all(source.world.gather(read_again(1).digests() == start)):
         return digests
     return digests if total(read_again(None)) == digests else dict.fromkeys(digests, "random")
-
-
-def _batches(model: Autoencoder, source: Source) -> Iterator[Data]:
-    """Networks other than MLPs get no more rows at once than in training, which is known to fit."""
-    size = None
-    if isinstance(source, Shuffled):
-        most = min(source.inputs.chunk_size(), _MOST_ROWS)
-        size = most if model.has_only_mlps else source.batch_size
-    return (data.to(model.anchor.device) for data, _ in source.pieces(size=size))
-
-
-@torch.no_grad()
-def validate(objective: Objective, source: Source, beta: float) -> dict[str, float]:
-    """The mean of each metric."""
-    model, rows, sums = objective.model, 0, []
-    with mode(model, training=False):
-        for data in _batches(model, source):
-            sums.append(torch.stack(objective(model, data, beta)) * len(data.x))
-            rows += len(data.x)
-    totals = torch.stack(sums).cpu().double().sum(0) if sums else 0.0
-    means = source.world.total(totals) / source.world.total(rows)
-    return dict(zip(model.metric_names, means.tolist(), strict=True))
-
-
-@torch.no_grad()
-def finish(model: Autoencoder, source: Source) -> None:
-    """Lets the model set whatever depends on its final weights."""
-    with mode(model, training=False):
-        model.finish_training(lambda: _batches(model, source), source.world.total)

@@ -18,7 +18,7 @@ def test_sums_and_counts_each_class(device, ops, dtype, rows):
         for k, label in enumerate(labels):
             values = mu[y[:, t] == label, coordinate].double()
             expected[:, k, coordinate] += torch.stack([values.nansum(), values.isfinite().sum()])
-    found = ops.class_moments(mu.to(device), y.to(device), before.to(device), [2, 3], 0.5)
+    found = ops.class_sums(mu.to(device), y.to(device), before.to(device), [2, 3], 0.5)
     # A GPU sums one batch in the precision of its arithmetic.
     is_single = lv.ops.native.is_gpu(found) and dtype is not torch.float64
     tolerance = 1e-5 if is_single else 1e-7

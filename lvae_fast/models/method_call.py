@@ -30,7 +30,7 @@ def rows_at_once(model: Autoencoder) -> int:
     return rows if model.has_only_mlps else min(rows, _MOST_ROWS_OF_OTHER_NETWORKS)
 
 
-class Call(NamedTuple):
+class MethodCall(NamedTuple):
     """The rows of one call. Tensors keep their graph, and all else runs as in `inference`.
 
     `source` is None where the arguments are tensors that the model takes as they are. They then
@@ -45,54 +45,64 @@ class Call(NamedTuple):
     @staticmethod
     def on_data(
         model: Autoencoder, x: Any, y: Any, mask: Any, size_factor: Any, y_name: str = "c"
-    ) -> "Call":
+    ) -> "MethodCall":
         """For a method that reads x, and y only if it is a condition. It checks as `fit` does."""
         schema = model.conditional_schema()
         is_whole = _is_dense(x) and (torch.is_grad_enabled() or model.training)
-        is_whole = is_whole or (_is_dense(x) and (not _may_look(x) or x.numel() <= _ELEMENTS))
+        is_whole = is_whole or (
+            _is_dense(x) and (not _may_read_values(x) or x.numel() <= _ELEMENTS)
+        )
         if is_whole and schema.is_plain and are_tensors(y, mask, size_factor):
             x = checks.rows("x", checks.data("x", x), model.data_shape)
-            y = None if schema.y is None else _each(model, y_name, y, x.shape[0])
+            y = None if schema.y is None else _condition_for_each_row(model, y_name, y, x.shape[0])
             data = Data(x, y, None if mask is None else checks.mask(mask, x), _per_row(size_factor))
-            if _may_look(x):
-                with _labels_called(y_name):
+            if _may_read_values(x):
+                with _conditions_named(y_name):
                     model.check_values(*data)
-            return Call(model, [Chunk(data, 0)])
+            return MethodCall(model, [Chunk(data, 0)])
         source = schema.open(x, y, mask, size_factor, names={"y": y_name}, one_y_for_all=True)
-        return _through(
+        return _in_chunks(
             model, source, lambda data: model.check_values(*data), _is_dense(x), is_whole
         )
 
     @staticmethod
-    def on_latents(model: Autoencoder, z: Any, c: Any, size_factor: Any) -> "Call":
+    def on_latents(model: Autoencoder, z: Any, c: Any, size_factor: Any) -> "MethodCall":
         """z takes the place of x."""
         schema = model.conditional_schema()
-        is_whole = _is_dense(z) and (torch.is_grad_enabled() or model.training or _is_lean(model))
+        is_whole = _is_dense(z) and (
+            torch.is_grad_enabled() or model.training or _decodes_in_little_memory(model)
+        )
         if is_whole and (schema.y is None or schema.y.is_plain) and are_tensors(c, size_factor):
-            c = None if schema.y is None else _each(model, "c", c, z.shape[0] if z.ndim else 0)
-            return _whole(model, Data(z, c, None, _per_row(size_factor)))
+            c = (
+                None
+                if schema.y is None
+                else _condition_for_each_row(model, "c", c, z.shape[0] if z.ndim else 0)
+            )
+            return _in_one_chunk(model, Data(z, c, None, _per_row(size_factor)))
         source = Schema(Numbers((model.latent_dim,)), schema.y).open(
             z, c, None, size_factor, names={"x": "z", "y": "c"}, one_y_for_all=True
         )
-        return _through(model, source, functools.partial(_check, model), _is_dense(z), is_whole)
+        return _in_chunks(
+            model, source, functools.partial(_check_conditions, model), _is_dense(z), is_whole
+        )
 
     @staticmethod
-    def on_conditions(model: Autoencoder, n: int | None, c: Any, size_factor: Any) -> "Call":
+    def on_conditions(model: Autoencoder, n: int | None, c: Any, size_factor: Any) -> "MethodCall":
         """For `n` rows, or one for each of `c`. A chunk's x has no columns."""
         schema = model.conditional_schema()
         is_plain = schema.y is None or (
             schema.y.is_plain and (n is not None or _has_rows(model, c))
         )
-        if is_plain and _is_lean(model) and are_tensors(c, size_factor):
-            c = None if schema.y is None else _each(model, "c", c, n)
-            return _whole(
+        if is_plain and _decodes_in_little_memory(model) and are_tensors(c, size_factor):
+            c = None if schema.y is None else _condition_for_each_row(model, "c", c, n)
+            return _in_one_chunk(
                 model,
                 Data(
                     _HOST.new_empty(len(c) if n is None else n, 0), c, None, _per_row(size_factor)
                 ),
             )
         source = schema.open_conditions(n, c, size_factor)
-        return _through(model, source, functools.partial(_check, model), False, False)
+        return _in_chunks(model, source, functools.partial(_check_conditions, model), False, False)
 
     def only_chunk(self) -> Chunk:
         """Of a call with no `source`."""
@@ -104,9 +114,9 @@ class Call(NamedTuple):
         model, source = self.model, self.source
         if source is None and are_tensors(c):
             rows = self.only_chunk().data.x.shape[0]
-            whole = _each(model, name, c, rows)
-            if _may_look(whole):
-                with _labels_called(name):
+            whole = _condition_for_each_row(model, name, c, rows)
+            if _may_read_values(whole):
+                with _conditions_named(name):
                     model.check_labels(whole)
             return lambda chunk: whole
         if isinstance(source, Stream):
@@ -114,7 +124,7 @@ class Call(NamedTuple):
         else:
             rows = self.only_chunk().data.x.shape[0] if source is None else source.rows
             inputs = model.schema.open_conditions(rows, c, name=name, beside=source)
-        chunks = inputs.chunks(max(inputs.rows, 1), functools.partial(_check, model))
+        chunks = inputs.chunks(max(inputs.rows, 1), functools.partial(_check_conditions, model))
         found: Any = next(chunks, Chunk(inputs.read(slice(0, 0)), 0)).data.y
         if isinstance(source, Stream):
             return lambda chunk: found.expand(len(chunk.data.x), *found.shape[1:])
@@ -152,13 +162,13 @@ def _join(model: Autoencoder, results: Iterator[Any], rows: int | None) -> Any:
 _join_in_inference = inference(_join)
 
 
-def _through(
+def _in_chunks(
     model: Autoencoder,
     source: Inputs | Stream,
     check: Callable[[Data], None],
     keeps_graph: bool,
     is_whole: bool,
-) -> Call:
+) -> MethodCall:
     def chunks() -> Iterator[Chunk]:
         is_empty = True
         for chunk in source.chunks(source.rows if is_whole else rows_at_once(model), check):
@@ -169,19 +179,19 @@ def _through(
         if is_empty and isinstance(source, Inputs):  # the result still has a shape and a form
             yield Chunk(source.read(slice(0, 0)), 0)
 
-    return Call(model, chunks(), source, keeps_graph)
+    return MethodCall(model, chunks(), source, keeps_graph)
 
 
-def _whole(model: Autoencoder, data: Data) -> Call:
+def _in_one_chunk(model: Autoencoder, data: Data) -> MethodCall:
     # Classes are checked as the networks take them, and reading a GPU's values would mean a wait.
     if (data.size_factor is not None or model.condition.has_statistics) and all(
         map(can_read, data.columns())
     ):
-        _check(model, data)
-    return Call(model, [Chunk(data, 0)])
+        _check_conditions(model, data)
+    return MethodCall(model, [Chunk(data, 0)])
 
 
-def _check(model: Autoencoder, data: Data) -> None:
+def _check_conditions(model: Autoencoder, data: Data) -> None:
     """Of all but x."""
     if data.y is not None:
         model.check_labels(data.y)
@@ -193,14 +203,14 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided
 
 
-def _is_lean(model: Autoencoder) -> bool:
+def _decodes_in_little_memory(model: Autoencoder) -> bool:
     """Whether decoding any number of rows takes little more memory than its result."""
     form = model.schema.x
-    is_mlp = "decoder" not in model.own_networks and not model.convolutions
+    is_mlp = "decoder" not in model.user_networks and not model.convolutions
     return form.is_plain and form.result_type is None and is_mlp
 
 
-def _may_look(x: Tensor) -> bool:
+def _may_read_values(x: Tensor) -> bool:
     """Whether Python may read the values, even if it has to wait for a GPU."""
     if not x.is_cuda:
         return can_read(x)
@@ -218,7 +228,7 @@ def _has_rows(model: Autoencoder, c: Any) -> bool:
     return isinstance(c, Tensor) and c.ndim > 0 and (c.shape != shape or shape == (1,))
 
 
-def _each(model: Autoencoder, name: str, c: Any, rows: int | None) -> Any:
+def _condition_for_each_row(model: Autoencoder, name: str, c: Any, rows: int | None) -> Any:
     """A tensor or a number as a condition for each row: a single one stands for them all."""
     if isinstance(c, int):
         c = torch.tensor(c, device="cpu")
@@ -234,7 +244,7 @@ def _each(model: Autoencoder, name: str, c: Any, rows: int | None) -> Any:
 
 
 @contextlib.contextmanager
-def _labels_called(name: str) -> Iterator[None]:
+def _conditions_named(name: str) -> Iterator[None]:
     try:
         yield
     except checks.BadValue as error:

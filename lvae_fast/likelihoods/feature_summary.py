@@ -12,7 +12,7 @@ def exact_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if is_wide else torch.float32
 
 
-class Moments(NamedTuple):
+class FeatureSummary(NamedTuple):
     """Per feature, in float64: the values' number, mean, summed squared deviation and range."""
 
     number: Tensor
@@ -22,7 +22,9 @@ class Moments(NamedTuple):
     most: Tensor
 
     @staticmethod
-    def of(x: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.float32) -> "Moments":
+    def of(
+        x: Tensor, mask: Tensor | None = None, dtype: torch.dtype = torch.float32
+    ) -> "FeatureSummary":
         """The sums are in the higher of `x`'s precision and `dtype`, which is the model's."""
         x = x.detach().to(torch.promote_types(exact_dtype(x), dtype))
 
@@ -35,22 +37,24 @@ class Moments(NamedTuple):
         sums = (number, rough, deviation.sum(0), deviation.square_().sum(0))
         number, rough, drift, squares = (t.cpu().double() for t in sums)
         if x.dtype is not torch.float64 and not squares.isfinite().all():
-            return Moments.of(x.cpu().double(), None if mask is None else mask.cpu())
+            return FeatureSummary.of(x.cpu().double(), None if mask is None else mask.cpu())
         drift /= number.clamp(min=1)  # the first pass's rounding error
         least, most = kept(x, torch.inf).amin(0), kept(x, -torch.inf).amax(0)
         squares = (squares - number * drift**2).clamp(min=0)
-        return Moments(number, rough + drift, squares, least.cpu().double(), most.cpu().double())
+        return FeatureSummary(
+            number, rough + drift, squares, least.cpu().double(), most.cpu().double()
+        )
 
     @property
     def std(self) -> Tensor:
         return (self.squares / self.number.clamp(min=1)).sqrt()
 
-    def merged(self, other: "Moments | None") -> "Moments":
+    def merged(self, other: "FeatureSummary | None") -> "FeatureSummary":
         if other is None:
             return self
         number, gap = self.number + other.number, other.mean - self.mean
         share = other.number / number.clamp(min=1)
-        return Moments(
+        return FeatureSummary(
             number,
             self.mean + share * gap,
             self.squares + other.squares + self.number * share * gap**2,
@@ -58,13 +62,13 @@ class Moments(NamedTuple):
             self.most.maximum(other.most),
         )
 
-    def pooled(self, axes: tuple[int, ...]) -> "Moments":
-        """The moments of the features along those axes together. The axes are kept, of size 1."""
+    def pooled(self, axes: tuple[int, ...]) -> "FeatureSummary":
+        """The summary of the features along those axes together. The axes are kept, of size 1."""
         if not axes:
             return self
         number = self.number.sum(axes, keepdim=True)
         mean = (self.number * self.mean).sum(axes, keepdim=True) / number.clamp(min=1)
         squares = (self.squares + self.number * (self.mean - mean) ** 2).sum(axes, keepdim=True)
-        return Moments(
+        return FeatureSummary(
             number, mean, squares, self.least.amin(axes, True), self.most.amax(axes, True)
         )

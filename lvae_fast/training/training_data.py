@@ -1,8 +1,6 @@
 """A run's data, from `fit`'s arguments to sources whose every value has been checked."""
 
-import contextlib
 import numbers
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,15 +8,15 @@ import torch
 from ..data import Data, Inputs, Stream
 from ..models.core import Autoencoder
 from ..ops import native
-from .sources import Loaded, Shuffled, Source
-from .survey import Survey
+from .scan import DataScan
+from .sources import LoaderBatches, ShuffledRows, Source
 from .world import World
 
 # How much of a GPU's free memory the data may take. The user's networks may need much of it.
-_ROOM, _ROOM_BESIDE_OWN_NETWORKS = 0.5, 0.1
+_ROOM, _ROOM_BESIDE_USER_NETWORKS = 0.5, 0.1
 
 
-class Intake:
+class TrainingData:
     """Gives the model the names of its data's columns, if it has none.
 
     Args:
@@ -39,67 +37,43 @@ class Intake:
     ) -> None:
         self._model, self._batch_size, self._world = model, batch_size, world
         opened = model.schema.open(*given, batch_size=batch_size)
-        inputs = held(model, opened, move)
+        inputs = cached(model, opened, move)
         held_out: Inputs | Stream | None = None
         if isinstance(validation, numbers.Number):
             inputs, held_out = _split(inputs, validation)
         self.training = self._source(inputs, trains=True)
-        self.survey = Survey(model, self.training, "x", fingerprinted)
+        self.scan = DataScan(model, self.training, "x", fingerprinted)
         model.schema = model.schema.named(opened.names())
 
         if held_out is None and validation is not None:
-            held_out = held(
+            held_out = cached(
                 model, model.schema.open_whole("validation", validation, batch_size), move
             )
         self.held_out = None if held_out is None else self._source(held_out, trains=False)
         self._held_out_digests = None
         if self.held_out is not None:
-            digests = Survey(model, self.held_out, "validation", fingerprinted).digests
+            digests = DataScan(model, self.held_out, "validation", fingerprinted).digests
             _check_size_factors(self.training, self.held_out)
             self._held_out_digests = " ".join(f"{role} {each}" for role, each in digests.items())
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
-        survey, source = self.survey, self.training
+        scan, source = self.scan, self.training
         return {
-            "number of rows": survey.rows,
-            "data checksum": self._world.first(survey.checksum),
-            "number of batches": survey.steps,
+            "number of rows": scan.rows,
+            "data checksum": self._world.first(scan.checksum),
+            "number of batches": scan.steps,
             "batch_size": source.batch_size,
             "use of validation data": self.held_out is not None,
-            **{f"data in {role}": survey.digests.get(role) for role in Data._fields},
+            **{f"data in {role}": scan.digests.get(role) for role in Data._fields},
             "data in validation": self._held_out_digests,
         }
 
     def _source(self, inputs: Inputs | Stream, trains: bool) -> Source:
         if isinstance(inputs, Stream):
-            return Loaded(inputs, self._world, trains)
+            return LoaderBatches(inputs, self._world, trains)
         # The user's networks may have batch norm, which refuses one row.
-        return Shuffled(inputs, self._batch_size, self._world, not self._model.own_networks)
-
-
-@contextlib.contextmanager
-def undone_unless_trained(model: Autoencoder) -> Iterator[None]:
-    """After an error that left the weights as they were, all else in the model is as it was too.
-
-    Weights that did learn keep their statistics, without which they would mean nothing.
-    """
-    schema, state = (
-        model.schema,
-        {name: t.clone() for name, t in model.state_dict().items() if isinstance(t, torch.Tensor)},
-    )
-    try:
-        yield
-    except BaseException:
-        weights = dict(model.named_parameters())
-        if all(name in state and _same(state[name], p) for name, p in weights.items()):
-            model.load_state_dict(state, strict=False)
-            model.schema = schema
-        raise
-
-
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)
+        return ShuffledRows(inputs, self._batch_size, self._world, not self._model.user_networks)
 
 
 def _check_size_factors(training: Source, held_out: Source) -> None:
@@ -125,11 +99,11 @@ def _split(inputs: Inputs | Stream, share: Any) -> tuple[Inputs, Inputs]:
     return inputs.split(float(share))
 
 
-def held(model: Autoencoder, inputs: Inputs | Stream, move: bool) -> Inputs | Stream:
+def cached(model: Autoencoder, inputs: Inputs | Stream, move: bool) -> Inputs | Stream:
     """Ready for many epochs: with `move`, on the model's GPU if there is room to spare."""
     if isinstance(inputs, Stream):
         return inputs
-    return inputs.held(model.anchor.device if move and _has_room(model, inputs) else None)
+    return inputs.cached(model.anchor.device if move and _has_room(model, inputs) else None)
 
 
 def _has_room(model: Autoencoder, inputs: Inputs) -> bool:
@@ -138,5 +112,5 @@ def _has_room(model: Autoencoder, inputs: Inputs) -> bool:
     if not native.is_gpu(model.anchor) or inputs.may_vary:
         return False
     row = sum(t.nbytes for t in inputs.read(slice(0, 1)).columns() if t.device != device)
-    room = _ROOM if model.has_only_mlps else _ROOM_BESIDE_OWN_NETWORKS
+    room = _ROOM if model.has_only_mlps else _ROOM_BESIDE_USER_NETWORKS
     return not row or row * inputs.rows < room * torch.cuda.mem_get_info(device)[0]

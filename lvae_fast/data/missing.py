@@ -15,7 +15,7 @@ from .names import column_positions, names_of
 from .results import cast
 
 
-class Holes(NamedTuple):
+class MissingCells(NamedTuple):
     """Where x lacks values.
 
     Attributes:
@@ -31,7 +31,7 @@ class Holes(NamedTuple):
     missing: np.ndarray
 
     @staticmethod
-    def of(x: Any, mask: Any, form: Form) -> "Holes":
+    def of(x: Any, mask: Any, form: Form) -> "MissingCells":
         """A cell is missing if it is NaN, None or the like, or if the mask is False there."""
         if isinstance(x, DataLoader | Dataset):
             raise TypeError(f"x must be a frame, an array or a tensor, not {type(x).__name__}")
@@ -43,7 +43,7 @@ class Holes(NamedTuple):
             cells = Field.of("x", value, Numbers(missing.shape[1:], form.names))
             observed = Field.of_mask("mask", mask, cells).aligned(cells).read(slice(0, cells.rows))
             missing = missing | ~observed.cpu().numpy().reshape(missing.shape)
-        return Holes(x, value, columns, missing)
+        return MissingCells(x, value, columns, missing)
 
     def mask(self) -> Any:
         """For a call on `value`."""

@@ -9,7 +9,7 @@ from ..data import Data
 from ..ops import graphs, native
 from ..ops.router import can_read
 from .eager import EagerStep
-from .paths import Paths, Setup
+from .paths import Setup, StepFactory
 from .step import Path, ReplayedStep
 
 _MOST_STEPS = 8  # kept at a time, each for batches of one shape
@@ -19,30 +19,30 @@ _PRICE = 32
 _TOO_OFTEN = "the batch's shape or the model changes too often for recording or capturing to pay"
 
 
-class Batchwise:
+class StepCache:
     """Copies each batch into the memory of a step for its shapes and dtypes."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.path: Path | None = None  # of the last step
-        self._paths: Paths | None = None
+        self._factory: StepFactory | None = None
         self._steps: dict[Any, ReplayedStep | EagerStep] = {}  # the least recently used is first
         self._credit = _MOST_STEPS * _PRICE
 
     def __getstate__(self) -> dict[str, Any]:
         """The steps hold this model's addresses, so a copy makes its own."""
-        return {**vars(self), "_paths": None, "_steps": {}}
+        return {**vars(self), "_factory": None, "_steps": {}}
 
-    def refresh(self) -> Paths:
+    def refresh(self) -> StepFactory:
         """Drops the steps if the model has changed in more than its tensors' values."""
-        if self._paths is None or not self._paths.fingerprint.matches():
+        if self._factory is None or not self._factory.guards.hold():
             self.forget()
             with torch.inference_mode(False):
-                self._paths = Paths(self.setup)
-        return self._paths
+                self._factory = StepFactory(self.setup)
+        return self._factory
 
     def forget(self) -> None:
-        self._paths, self._steps = None, {}
+        self._factory, self._steps = None, {}
 
     def has_seen(self, batch: Data) -> bool:
         """Whether a batch of these shapes and dtypes has a step, and so has passed the checks."""
@@ -74,12 +74,12 @@ class Batchwise:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _new_step(self, batch: Data, key: Any) -> ReplayedStep | EagerStep:
-        paths = self._paths or self.refresh()
-        if paths.only_eager or key is None:
-            return paths.eager(paths.only_eager or "the kernels cannot read the batch")
+        factory = self._factory or self.refresh()
+        if factory.only_eager or key is None:
+            return factory.eager(factory.only_eager or "the kernels cannot read the batch")
         if self._credit < _PRICE:
-            return paths.eager(_TOO_OFTEN)
+            return factory.eager(_TOO_OFTEN)
         self._credit -= _PRICE
-        like = paths.model.anchor
+        like = factory.model.anchor
         memory = batch.map(lambda t: graphs.copy_into(like.new_empty(t.shape, dtype=t.dtype), t))
-        return paths.step(memory, len(batch.x), 1)
+        return factory.step(memory, len(batch.x), 1)
