@@ -1,13 +1,21 @@
-// Threads and their working memory. Threads are OpenMP's, and so torch's own pool.
+// Threads and their working memory.
 #pragma once
-
-#include <omp.h>
 
 #include <cstddef>
 #include <memory>
 #include <new>
 
 #include "tensor.h"
+
+// Torch's threads are those of GNU OpenMP, so the kernels call that library's stable interface
+// themselves. From `#pragma omp`, Clang would make calls to its own library, and a second pool of
+// threads would compete with torch's.
+extern "C" {
+void GOMP_parallel(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+void GOMP_barrier();
+int omp_get_thread_num() noexcept;
+int omp_get_num_threads() noexcept;
+}
 
 namespace lv {
 
@@ -29,9 +37,7 @@ struct Team {
 
   Range share(Index n, Index unit = 1) const { return lv::share(n, rank, size, unit); }
   void sync() const {
-    if (size > 1) {
-#pragma omp barrier
-    }
+    if (size > 1) GOMP_barrier();
   }
 };
 
@@ -46,8 +52,10 @@ inline int team_size(int threads, double nanoseconds) {
 template <class Body>
 void parallel(int threads, Body body) {
   if (threads == 1) return body(Team{});
-#pragma omp parallel num_threads(threads)
-  body(Team{omp_get_thread_num(), omp_get_num_threads()});
+  const auto on_each_thread = [](void* shared) {
+    (*static_cast<Body*>(shared))(Team{omp_get_thread_num(), omp_get_num_threads()});
+  };
+  GOMP_parallel(on_each_thread, &body, threads, 0);
 }
 
 // The calling thread's working memory, valid until its next call. Keeping it saves a kernel the

@@ -46,10 +46,15 @@ def is_gpu(tensor: torch.Tensor) -> bool:
 def cuda() -> Any:
     if not (FOLDER / "cuda").is_dir():
         raise RuntimeError(
-            "lvae_fast was built without a CUDA toolkit. Reinstall it with nvcc on PATH or "
-            "CUDA_HOME set; LVAE_FAST_CUDA=ON makes the build insist on it"
+            f"lvae_fast was {_cuda_build()}. Reinstall it with CUDA_HOME set to a CUDA toolkit; "
+            "LVAE_FAST_CUDA=ON makes the build insist on CUDA"
         )
     return load("cuda")
+
+
+def _cuda_build() -> str:
+    """What the build made for GPUs, or why it made nothing."""
+    return (FOLDER / "cuda_build.txt").read_text()
 
 
 def allows_tf32() -> bool:
@@ -83,6 +88,7 @@ def build_info() -> dict[str, Any]:
         "cpu_isas": [name for name in built if name != "cuda"],
         "threads": torch.get_num_threads(),
         "cuda_archs": cuda().architectures().split(",") if "cuda" in built else [],
+        "cuda_build": _cuda_build(),
         "cuda_available": torch.cuda.is_available(),
         "torch": str(torch.__version__),
     }
