@@ -4,7 +4,7 @@ project(lvae_fast LANGUAGES CXX)
 
 set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 set(oldest_GNU 9)
-set(oldest_Clang 13)
+set(oldest_Clang 14)
 set(oldest ${oldest_${CMAKE_CXX_COMPILER_ID}})
 if(NOT oldest OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS oldest)
   message(FATAL_ERROR "lvae_fast needs GCC ${oldest_GNU} or later, or Clang ${oldest_Clang} or "
@@ -56,6 +56,8 @@ function(add_cpu_backend name)
   target_link_libraries(${name} PRIVATE gomp pthread)  # see csrc/cpu/team.h
   # Neither flag changes a result: they let loops with selects and square roots vectorise.
   target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=fast ${ARGN})
+  # No vector crosses a module's boundary, so their calling convention does not matter.
+  target_compile_options(${name} PRIVATE -Wno-psabi)
 endfunction()
 
 if(LVAE_FAST_NATIVE_TESTS)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops import categorical_loss
 from ..ops.adam import Update, schedule_row
 from ..ops.batches import gather
+from ..ops.categorical_loss import categorical_loss
 from ..ops.mlp import mlp
 from ..ops.program import Link, Program
 from ..ops.recording import recording
