@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..data import Schema
 from . import files
 from .edits import find_edits
+from .migrations import MIGRATIONS
 from .training_defaults import TrainingDefaults
 
 
@@ -17,6 +18,11 @@ class Saveable(nn.Module):
     user_networks: list[str]
     training_defaults: TrainingDefaults
     schema: Schema
+    _version = files.FORMAT_VERSION  # which torch notes in each `state_dict`
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(_migrate_state_dict)
 
     def config(self) -> dict[str, Any]:
         """The constructor's arguments, but for the networks."""
@@ -51,3 +57,14 @@ class Saveable(nn.Module):
         self.training_defaults = TrainingDefaults(**description.get("training_defaults", {}))
         if "schema" in description:
             self.schema = Schema.from_description(description["schema"])
+
+
+def _migrate_state_dict(
+    model: Saveable, state: dict[str, Tensor], prefix: str, metadata: Mapping[str, Any], *_: Any
+) -> None:
+    """Completes a `state_dict` of format 1, such as `torch.save` or Lightning has kept."""
+    own = files.group(state, prefix)
+    if metadata.get("version") == 1 and "anchor" in own and "observation.ending_code" not in own:
+        for step in MIGRATIONS[1].steps:
+            step(own, {"config": model.config()})
+        state.update(files.prefixed(own, prefix))

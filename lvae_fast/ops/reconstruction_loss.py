@@ -85,7 +85,8 @@ class ReconstructionLoss(Op[_Arguments]):
         self, args: _Arguments, saved: Tensor | None, grads: Tensors, needs: Any
     ) -> Launch:
         output, row, (grad_nll,) = args.output, args.target.shape[1:], grads
-        parts, grad_spread = 0, None
+        parts: Any = 0
+        grad_spread = None
         if needs.spread and args.spread.ndim <= len(row) and math.prod(row) >= _LONG_ROW:
             # A spread that all rows share: the kernel does most of the sum.
             # A GPU has a thread for four columns of each part, and needs many to be kept busy.

@@ -1,3 +1,4 @@
+import collections
 import os
 import pickle
 import shutil
@@ -51,6 +52,20 @@ def test_files_of_format_1_still_mean_the_same(kind):
     y = {"CVAE": expected["y"][:, 0], "GuidedVAE": expected["y"]}.get(kind)
     out = lv.load(SAVED / f"{kind}.safetensors")(expected["x"], y, eps=expected["eps"])
     torch.testing.assert_close(torch.stack([out.nll, out.kl]), expected[kind], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["CVAE", "GuidedVAE", "UnsupervisedGuidedVAE"])
+def test_a_state_dict_of_format_1_still_loads_inside_another_module(kind):
+    expected = lv.load(SAVED / f"{kind}.safetensors")
+    tensors = safetensors.torch.load_file(SAVED / f"{kind}.safetensors")
+    state = collections.OrderedDict(files.prefixed(tensors, "model."))
+    state._metadata = {"model": {"version": 1}}
+    outer = nn.ModuleDict({"model": type(expected)(**expected.config())})
+    outer.load_state_dict(state)
+    assert_same_weights(outer["model"], expected)
+    state._metadata = outer.state_dict()._metadata  # today, these keys would be too few
+    with pytest.raises(RuntimeError, match="Missing key"):
+        outer.load_state_dict(state)
 
 
 def test_a_checkpoint_of_format_1_still_resumes(path):
