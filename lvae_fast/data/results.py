@@ -61,16 +61,19 @@ class ResultType(NamedTuple):
         array = cast(_array(rows), self.dtypes[0], is_draw)
         if not (self.sparse_format and is_draw):
             return array
-        from scipy import sparse
-
-        return (sparse.csr_matrix if self.kind == "sparse_matrix" else sparse.csr_array)(array)
+        return self._scipy_sparse("csr", array)
 
     def finished(self, whole: Any) -> Any:
         if is_scipy_sparse(whole):
-            return whole.asformat(self.sparse_format)
+            return self._scipy_sparse(self.sparse_format, whole)
         if isinstance(whole, Tensor) and whole.is_sparse and self.sparse_format:
             return whole.coalesce().to_sparse(layout=_LAYOUTS[self.sparse_format])
         return whole
+
+    def _scipy_sparse(self, sparse_format: str | None, values: Any) -> Any:
+        from scipy import sparse
+
+        return getattr(sparse, f"{sparse_format}_{self.kind.removeprefix('sparse_')}")(values)
 
     def _pandas(self, array: np.ndarray, names: Names | None, is_draw: bool) -> Any:
         import pandas
