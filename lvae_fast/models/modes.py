@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from ..ops.internals import named_layers
+from ..ops.internals import submodules
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -30,14 +30,18 @@ def mode(model: nn.Module, training: bool) -> Iterator[None]:
                 module.training = was_training
 
 
-def _any_training(model: nn.Module) -> bool:
-    """Whether any part is in `train()` mode, in less time than `modules()` takes."""
-    pending: list[Any] = [model]
-    for module in pending:
-        if module.training:
-            return True
-        pending += [child for _, child in named_layers(module) if child is not None]
-    return False
+def _training_modules(model: nn.Module) -> list[nn.Module]:
+    """The parts that are in `train()` mode, in less time than `modules()` takes."""
+    modules = [model]
+    for module in modules:
+        if module is not None:
+            modules.extend(submodules(module))
+    return [module for module in modules if module is not None and module.training]
+
+
+@functools.lru_cache(maxsize=256)
+def _only_sets_a_flag(kind: type[nn.Module]) -> bool:
+    return kind.train is nn.Module.train and kind.__setattr__ is nn.Module.__setattr__
 
 
 def inference(method: Method) -> Method:
@@ -46,9 +50,18 @@ def inference(method: Method) -> Method:
     @functools.wraps(method)
     def wrapped(model: nn.Module, *arguments: Any, **options: Any) -> Any:
         with torch.set_grad_enabled(False):
-            if not _any_training(model):
+            training = _training_modules(model)
+            if not all(map(_only_sets_a_flag, map(type, training))):
+                with mode(model, training=False):
+                    return method(model, *arguments, **options)
+            # `eval` and `train` would take twice as long as the rest of a small call.
+            attributes = list(map(vars, training))
+            try:
+                for each in attributes:
+                    each["training"] = False
                 return method(model, *arguments, **options)
-            with mode(model, training=False):
-                return method(model, *arguments, **options)
+            finally:
+                for each in attributes:
+                    each["training"] = True
 
     return cast(Method, wrapped)

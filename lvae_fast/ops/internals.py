@@ -8,7 +8,7 @@ that a module has hooks, say, so that it is called as usual and not fused.
 import contextlib
 import pkgutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -166,6 +166,11 @@ def _member(module: nn.Module, name: str) -> Any:
 
 # `getattr` for a parameter, a buffer or a submodule, at a fifth of the cost.
 member: Callable[[nn.Module, str], Any] = _member if _KNOWS_MODULES else getattr
+
+
+def submodules(module: nn.Module) -> Iterable[Any]:
+    """As `children`, but quicker. It may repeat a module, or give None for an empty place."""
+    return module.__dict__["_modules"].values() if _KNOWS_MODULES else module.children()
 
 
 def named_layers(module: nn.Module) -> list[tuple[str, Any]]:
