@@ -48,9 +48,8 @@ class MethodCall(NamedTuple):
     ) -> "MethodCall":
         """For a method that reads x, and y only if it is a condition. It checks as `fit` does."""
         schema = model.conditional_schema()
-        is_whole = _is_dense(x) and (torch.is_grad_enabled() or model.training)
-        is_whole = is_whole or (
-            _is_dense(x) and (not _may_read_values(x) or x.numel() <= _ELEMENTS)
+        is_whole = _is_dense(x) and (
+            _needs_whole_batch(model) or not _may_read_values(x) or x.numel() <= _ELEMENTS
         )
         if is_whole and schema.is_plain and are_tensors(y, mask, size_factor):
             x = checks.rows("x", checks.data("x", x), model.data_shape)
@@ -69,15 +68,10 @@ class MethodCall(NamedTuple):
     def on_latents(model: Autoencoder, z: Any, c: Any, size_factor: Any) -> "MethodCall":
         """z takes the place of x."""
         schema = model.conditional_schema()
-        is_whole = _is_dense(z) and (
-            torch.is_grad_enabled() or model.training or _decodes_in_little_memory(model)
-        )
+        is_whole = _is_dense(z) and (_needs_whole_batch(model) or _decodes_in_little_memory(model))
         if is_whole and (schema.y is None or schema.y.is_plain) and are_tensors(c, size_factor):
-            c = (
-                None
-                if schema.y is None
-                else _condition_for_each_row(model, "c", c, z.shape[0] if z.ndim else 0)
-            )
+            rows = z.shape[0] if z.ndim else 0
+            c = None if schema.y is None else _condition_for_each_row(model, "c", c, rows)
             return _in_one_chunk(model, Data(z, c, None, _per_row(size_factor)))
         source = Schema(Numbers((model.latent_dim,)), schema.y).open(
             z, c, None, size_factor, names={"x": "z", "y": "c"}, one_y_for_all=True
@@ -95,12 +89,8 @@ class MethodCall(NamedTuple):
         )
         if is_plain and _decodes_in_little_memory(model) and are_tensors(c, size_factor):
             c = None if schema.y is None else _condition_for_each_row(model, "c", c, n)
-            return _in_one_chunk(
-                model,
-                Data(
-                    _HOST.new_empty(len(c) if n is None else n, 0), c, None, _per_row(size_factor)
-                ),
-            )
+            no_columns = _HOST.new_empty(c.shape[0] if n is None else n, 0)
+            return _in_one_chunk(model, Data(no_columns, c, None, _per_row(size_factor)))
         source = schema.open_conditions(n, c, size_factor)
         return _in_chunks(model, source, functools.partial(_check_conditions, model), False, False)
 
@@ -201,6 +191,11 @@ def _check_conditions(model: Autoencoder, data: Data) -> None:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+def _needs_whole_batch(model: Autoencoder) -> bool:
+    """Whether a tensor must go through at once: for its gradient, or for batch statistics."""
+    return torch.is_grad_enabled() or model.training
 
 
 def _decodes_in_little_memory(model: Autoencoder) -> bool:

@@ -24,7 +24,8 @@ class VAE(Autoencoder):
         convolutions: for images, the channels of each stage of built-in convolutional networks,
             such as `(16, 32, 64)`. Each stage halves the image, and `hidden` follows the last.
         encoder: your own module, from `x` to `(mu, logvar)`.
-        decoder: your own module, from `z` to the likelihood's `output`.
+        decoder: your own module, from `z` to logits, standardised means or log means, as the
+            likelihood needs. It must not end in a Sigmoid.
     """
 
     def __init__(

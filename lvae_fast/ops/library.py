@@ -17,7 +17,7 @@ from .op import Call, Launch, Op, Tensors, backward_launch, reference_backward, 
 from .plans import planned, remember
 
 _LIBRARY = torch.library.Library("lvae_fast", "DEF")
-# Each registered op's launch, as a function of its arguments.
+# Each registered op's launch, as a function of its arguments. Tests inspect launches with it.
 REGISTERED: dict[Any, Callable[..., Launch]] = {}
 
 

@@ -104,7 +104,7 @@ class Epochs:
     def _refresh(self) -> None:
         if factory := self.runner.refresh():
             self._may_draw = factory.may_draw()
-            self._ahead = int(native.is_gpu(self.model.anchor))
+            self._ahead = int(native.is_gpu(self.model.anchor))  # groups that may stay unread
             # A snapshot is known to be good only once a loss on it was finite.
             self._snapshots = Snapshots(factory.parameters, factory.buffers, 2 + self._ahead)
 

@@ -96,7 +96,7 @@ class Recorder(DispatchMode):
             return self._pointwise(
                 func(*args, **kwargs) if out is None else out, function, *operands
             )
-        if not hasattr(self, f"_{name}"):
+        if not hasattr(self, f"_{name}"):  # each further op has a method of its name, below
             raise Unrecordable(str(func))
         # On values that mean nothing yet, this only makes a result of the right shape and dtype.
         out = func(*args, **kwargs)
@@ -112,11 +112,6 @@ class Recorder(DispatchMode):
 
     def _log1p(self, out: Tensor, x: Tensor) -> None:
         self._pointwise(out, "log", self._pointwise(out, "add", x, 1, 1))
-
-    def _logaddexp(self, out: Tensor, a: Tensor, b: Tensor) -> None:
-        """For arguments whose exponentials are finite."""
-        terms = [self._pointwise(out.new_empty(x.shape), "exp", x) for x in (a, b)]
-        self._pointwise(out, "log", self._pointwise(out, "add", terms[0], terms[1], 1))
 
     def _cat(self, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
         for part, place in zip(

@@ -17,7 +17,9 @@ _ROOM, _ROOM_BESIDE_USER_NETWORKS = 0.5, 0.1
 
 
 class TrainingData:
-    """Gives the model the names of its data's columns, if it has none.
+    """The checked `training` and `held_out` sources, and the training data's `scan`.
+
+    Making it also gives the model the names of the data's columns, if the model has none.
 
     Args:
         given: x, y, mask and size_factor.
