@@ -18,7 +18,8 @@ def _column_logits(
     output: Tensor, classes: Sequence[int], ordinal: int, scores: Tensor | None
 ) -> list[Tensor]:
     """Each column's logits, with the parabolas of the ordinal ones added."""
-    *logits, centres, log_precisions = output.split([*classes, ordinal, ordinal], -1)
+    *columns, centres, log_precisions = output.split([*classes, ordinal, ordinal], -1)
+    logits = list(columns)  # torch 2.11 compiles a starred target as a tuple
     if scores is None:
         return logits
     for c, own in enumerate(scores.detach().to(output.dtype).split(list(classes[:ordinal]))):
