@@ -47,8 +47,8 @@ class Layers {
     Index in, multiplied, out;  // any inputs beyond `multiplied` are looked up
     const T *weight, *bias;
     Activation activation;
-    Index value, for_backward,
-        delta;     // first lines in Item::hidden (-1 if not kept) and Item::deltas
+    // The first lines in Item::hidden (-1 if not kept) of the first two, and in Item::deltas.
+    Index value, for_backward, delta;
     Index offset;  // of its weights, and then its biases, in a copy of the gradients
     T *grad_weight = nullptr, *grad_bias = nullptr;
     AdamUpdate<T> update{};  // if set, it takes dW, which must be one chunk's, as it is made

@@ -134,7 +134,7 @@ class _ByClass:
 
     def __init__(self, model: Autoencoder) -> None:
         self.model = model
-        self.summary: dict[tuple[int, ...], FeatureSummary] = {}
+        self.summaries: dict[tuple[int, ...], FeatureSummary] = {}
         # What the class's rows are drawn from: x has no columns.
         self.conditions: dict[tuple[int, ...], list[Data]] = {}
 
@@ -145,15 +145,15 @@ class _ByClass:
         )
         for k, label in enumerate(map(tuple, labels.tolist())):
             x, y, mask, size_factor = data.take((index == k).nonzero()[:, 0])
-            self.summary[label] = FeatureSummary.of(x, mask).merged(self.summary.get(label))
+            self.summaries[label] = FeatureSummary.of(x, mask).merged(self.summaries.get(label))
             conditions = Data(x.new_empty(len(x), 0), y, None, size_factor)
             self.conditions.setdefault(label, []).append(conditions)
 
     def reports(self, generator: torch.Generator) -> list[ClassReport]:
-        return [self._report(label, generator) for label in sorted(self.summary)]
+        return [self._report(label, generator) for label in sorted(self.summaries)]
 
     def _report(self, label: tuple[int, ...], generator: torch.Generator) -> ClassReport:
-        model, real, drawn = self.model, self.summary[label], None
+        model, real, drawn = self.model, self.summaries[label], None
         columns: Any = zip(*self.conditions[label], strict=True)
         conditions = Data(*(None if parts[0] is None else torch.cat(parts) for parts in columns))  # type: ignore[arg-type]
         count = len(conditions.x)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import train_test_split
 from sklearn.tree import DecisionTreeClassifier
 
@@ -39,8 +40,7 @@ def probe(features: np.ndarray, labels: np.ndarray, seed: int, of_labels: bool =
         classifier = tree.fit(features[train], labels[train])
     else:
         classifier = Classifier(features[train], labels[train], seed)
-    is_right = classifier.predict(features[test]) == labels[test]
-    return float(np.mean(np.bincount(labels[test], is_right) / np.bincount(labels[test])))
+    return float(balanced_accuracy_score(labels[test], classifier.predict(features[test])))
 
 
 def attribute_reports(

@@ -51,7 +51,8 @@ class TableComparison:
         for which, x in enumerate([data.x, *samples]):
             codes = list(np.nan_to_num(self._own(x), nan=-1).astype(int).T)  # missing is the last
             for counts, own, flags in zip(self.counts, codes, counted.T, strict=True):
-                counts[which] += np.bincount(own[flags] % counts.shape[1], None, counts.shape[1])
+                size = counts.shape[1]
+                counts[which] += np.bincount(own[flags] % size, minlength=size)
             codes, flags = codes[:_MOST_PAIRED_COLUMNS], counted[:, :_MOST_PAIRED_COLUMNS]
             if isinstance(model.condition, Classes) and c is not None:
                 codes += list(c.reshape(rows, -1).long().cpu().numpy().T)

@@ -3,7 +3,7 @@ set(SANITIZE_address -fsanitize=address,undefined -fno-sanitize-recover=all)
 set(SANITIZE_thread -fsanitize=thread)
 add_compile_options(-O1 -g1 -Wall -Wextra -Werror -Wno-missing-braces -Wno-maybe-uninitialized -Wno-uninitialized)
 
-target_compile_options(bindings PRIVATE -O0)  # which halves their time to compile
+target_compile_options(bindings PRIVATE -O0)  # which compiles faster
 
 function(sanitize target kind)
   target_compile_options(${target} PRIVATE ${SANITIZE_${kind}})
